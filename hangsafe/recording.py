@@ -1,0 +1,89 @@
+"""What the Python side of a step tells `hs.capture` about itself.
+
+A replay runs none of the step's Python. So code that reads state which may change, or that has an effect on the host,
+declares it here, and code that a graph cannot hold refuses. Outside a captured step every call is cheap and does
+nothing beyond its plain meaning.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+
+class CaptureError(RuntimeError):
+    """A step under `hs.capture` did something that a CUDA graph cannot repeat."""
+
+
+class Recording:
+    """The host's part in one run of a step."""
+
+    def __init__(self) -> None:
+        self.guards: dict[tuple[int, str], tuple[object, str, Any]] = {}
+        self.assigned: dict[tuple[int, str], tuple[object, str]] = {}
+        self.actions: list[Callable[[], None]] = []
+        self.uses_gpu = False
+        self._refusal: CaptureError | None = None
+
+    def refuse(self, what: str, advice: str) -> None:
+        from hangsafe import _native
+
+        file, line, _ = _native.user_site()
+        error = CaptureError(f"{what} at {file}:{line} cannot be captured in a CUDA graph: {advice}")
+        if self.uses_gpu:
+            raise error
+        # A step on the CPU just runs, so the refusal only counts if a GPU op follows.
+        self._refusal = self._refusal or error
+
+    def note_gpu(self) -> None:
+        self.uses_gpu = True
+        refusal, self._refusal = self._refusal, None
+        if refusal is not None:
+            raise refusal
+
+
+class _Thread(threading.local):
+    recording: Recording | None = None
+
+
+thread = _Thread()
+
+
+def depends_on(owner: object, *names: str) -> None:
+    """The step's ops depend on these attributes: it is captured anew when one differs at the start of a call."""
+    recording = thread.recording
+    if recording is not None:
+        for name in names:
+            key = (id(owner), name)
+            if key not in recording.assigned and key not in recording.guards:
+                recording.guards[key] = (owner, name, getattr(owner, name))
+
+
+def assign(owner: object, name: str, value: object) -> None:
+    """Sets an attribute. Each replay leaves it as the captured step did."""
+    recording = thread.recording
+    if recording is not None:
+        recording.assigned[id(owner), name] = (owner, name)
+    setattr(owner, name, value)
+
+
+def repeat(action: Callable[[], None]) -> None:
+    """Runs a host action now, and again for each replay: in the step's order, before the graph is launched."""
+    recording = thread.recording
+    if recording is None:
+        action()
+        return
+    recording.actions.append(action)
+    thread.recording = None
+    try:
+        action()
+    finally:
+        thread.recording = recording
+
+
+def refuse(what: str, advice: str = "move it out of the step") -> None:
+    """Raises CaptureError, naming the user's line, inside a captured step that uses a GPU."""
+    recording = thread.recording
+    if recording is not None:
+        recording.refuse(what, advice)
