@@ -1,0 +1,35 @@
+"""The `device` fixture, the `gpu` marker, and private places for journals and reports."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+
+def pytest_configure(config):
+    # Set before anything starts the engine, and inherited by the jobs that tests launch. A GPU can write its markers
+    # only into a journal that is in memory.
+    scratch = Path(tempfile.mkdtemp(prefix="hangsafe-tests-", dir="/dev/shm"))
+    config.add_cleanup(lambda: shutil.rmtree(scratch, ignore_errors=True))
+    for variable, name in (("HANGSAFE_JOURNAL_DIR", "journals"), ("HANGSAFE_REPORT_DIR", "reports")):
+        (scratch / name).mkdir(mode=0o700)
+        os.environ[variable] = str(scratch / name)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    on_gpu = [item for item in items if item.get_closest_marker("gpu")]
+    if not on_gpu:
+        return
+    import hangsafe as hs
+
+    if not hs.cuda.is_available():
+        for item in on_gpu:
+            item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU and the cuda12 or cuda13 extra"))
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
