@@ -1,0 +1,183 @@
+"""The HANGSAFE_* environment variables, read once and checked.
+
+Every watched interpreter loads this module, so it imports nothing that is not already loaded.
+"""
+
+from __future__ import annotations
+
+import os
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable, Mapping
+
+PREFIX = "HANGSAFE_"
+
+
+class Settings:
+    """An immutable view of the environment. `docs/settings.md` describes each field."""
+
+    engine: str
+    workers: int
+    fusion: bool
+    capture: bool
+    tuning: bool
+    markers: bool
+    cache_dir: str
+    journal_dir: str
+    stall_after: float
+    on_hang: str
+    kill_after: float
+    restarts: int
+    report_dir: str
+    listen: str | None
+    on_report: str | None
+    watcher: str | None
+
+    def __init__(self, values: Mapping[str, object]) -> None:
+        self.__dict__.update(values)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError(f"settings are read-only; set {PREFIX}{name.upper()} instead")
+
+    def __delattr__(self, name: str) -> None:
+        raise AttributeError("settings are read-only")
+
+    def __repr__(self) -> str:
+        fields = ", ".join(f"{name}={value!r}" for name, value in self.__dict__.items())
+        return f"Settings({fields})"
+
+
+def nearest(word: str, choices: Iterable[str]) -> str | None:
+    """Return the choice that is most like `word`, or None if there are no choices."""
+    import difflib
+
+    def likeness(choice: str) -> float:
+        return difflib.SequenceMatcher(None, word.lower(), choice.lower()).ratio()
+
+    return max(choices, key=likeness, default=None)
+
+
+def _one_of(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.lower() not in choices:
+            listed = ", ".join(choices)
+            raise ValueError(f"one of {listed}; did you mean {nearest(text, choices)!r}?")
+        return text.lower()
+
+    return parse
+
+
+def _switch(text: str) -> bool:
+    word = _one_of("1", "0", "on", "off", "true", "false", "yes", "no")(text)
+    return word in ("1", "on", "true", "yes")
+
+
+def _whole_number(least: int, most: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not (text.isdecimal() and least <= int(text) <= most):
+            raise ValueError(f"a whole number from {least} to {most}")
+        return int(text)
+
+    return parse
+
+
+def _seconds(text: str) -> float:
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = 0.0
+    if not 0 < seconds < float("inf"):
+        raise ValueError("a number of seconds above 0")
+    return seconds
+
+
+def _path(text: str) -> str:
+    return os.path.abspath(os.path.expanduser(text))
+
+
+def _address(text: str) -> str:
+    _, colon, port = text.rpartition(":")
+    if not (colon and port.isdecimal() and int(port) < 65536):
+        raise ValueError("HOST:PORT, such as 127.0.0.1:9787")
+    return text
+
+
+_PARSERS: dict[str, Callable[[str], object]] = {
+    "engine": _one_of("threaded", "naive"),
+    "workers": _whole_number(1, 256),
+    "fusion": _switch,
+    "capture": _switch,
+    "tuning": _switch,
+    "markers": _switch,
+    "cache_dir": _path,
+    "journal_dir": _path,
+    "stall_after": _seconds,
+    "on_hang": _one_of("report", "raise", "kill"),
+    "kill_after": _seconds,
+    "restarts": _whole_number(0, 1_000_000),
+    "report_dir": _path,
+    "listen": _address,
+    "on_report": str,
+    "watcher": _path,
+}
+
+
+def _defaults(environ: Mapping[str, str]) -> dict[str, object]:
+    cache_home = environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    try:
+        report_dir = os.path.abspath("hangsafe-reports")
+    except OSError:  # The working directory was removed.
+        report_dir = "hangsafe-reports"
+    return {
+        "engine": "threaded",
+        "workers": min(max(len(os.sched_getaffinity(0)), 4), 16),
+        "fusion": True,
+        "capture": True,
+        "tuning": True,
+        "markers": True,
+        "cache_dir": os.path.join(cache_home, "hangsafe"),
+        "journal_dir": f"/dev/shm/hangsafe-{os.geteuid()}",
+        "stall_after": 30.0,
+        "on_hang": "raise",
+        "kill_after": 600.0,
+        "restarts": 0,
+        "report_dir": report_dir,
+        "listen": None,
+        "on_report": None,
+        "watcher": None,
+    }
+
+
+def parse(field: str, text: str, source: str) -> object:
+    """Check and convert one field's text. `source` names the variable or option in the error."""
+    try:
+        return _PARSERS[field](text.strip())
+    except ValueError as error:
+        raise ValueError(f"{source} is {text!r}, but must be {error}") from None
+
+
+def load(environ: Mapping[str, str]) -> Settings:
+    """Read settings from `environ`, where an empty value means the default."""
+    fields = {PREFIX + field.upper(): field for field in _PARSERS}
+    values = _defaults(environ)
+    for variable in environ:
+        if not variable.startswith(PREFIX):
+            continue
+        if variable not in fields:
+            guess = nearest(variable, fields)
+            raise ValueError(f"unknown environment variable {variable}; did you mean {guess}?")
+        if environ[variable].strip():
+            values[fields[variable]] = parse(fields[variable], environ[variable], variable)
+    return Settings(values)
+
+
+_current: Settings | None = None
+
+
+def current() -> Settings:
+    """Return this process's settings, read from the environment at the first call."""
+    global _current
+    if _current is None:
+        _current = load(os.environ)
+    return _current
