@@ -1,0 +1,91 @@
+"""Max and average pooling, one axis at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from functools import lru_cache
+
+import numpy as np
+
+from hangsafe import dtypes
+from hangsafe.array import Array
+from hangsafe.backends.cpu import taps
+from hangsafe.backends.cpu.array import Values, adopt_image, quiet, read_image
+from hangsafe.backends.interface import Backend, Window
+from hangsafe.layout import Shape
+
+
+def _links(window: Window, side: int, inputs: int, outputs: int) -> Iterator[taps.Link]:
+    """Each window's members down (`side` 0) or across (1), weighted for an average."""
+    for output in range(outputs):
+        if window.kernel is None:
+            span = range(output * inputs // outputs, -(-(output + 1) * inputs // outputs))
+        else:
+            start = output * window.stride[side] - window.padding[side]
+            stop = min(start + window.kernel[side] * window.dilation[side], inputs + window.padding[side])
+            span = range(start, stop, window.dilation[side])
+        members = [position for position in span if 0 <= position < inputs]
+        for position in members:
+            yield output, position, 1 / len(span if window.count_include_pad else members)
+
+
+@lru_cache(maxsize=256)
+def _taps(window: Window, side: int, inputs: int, outputs: int, transpose: bool = False) -> list[taps.Tap]:
+    return taps.group(_links(window, side, inputs, outputs), transpose)
+
+
+def _max_along(images: Values, positions: Values, axis: int, size: int, window: Window) -> tuple[Values, Values]:
+    """Each window's maximum, and the entry of `positions` there: the first of equals, the last of NaNs."""
+    shape = (*images.shape[:axis], size, *images.shape[axis + 1 :])
+    best = np.full(shape, -np.inf if images.dtype.kind == "f" else np.iinfo(images.dtype).min, images.dtype)
+    where = np.zeros(shape, positions.dtype)
+    for number, tap in enumerate(_taps(window, axis - 1, images.shape[axis], size)):
+        outputs, inputs = taps.along(axis, tap.outputs), taps.along(axis, tap.inputs)
+        candidates = images[inputs]
+        if number == 0:
+            best[outputs], where[outputs] = candidates, positions[inputs]
+            continue
+        better = (candidates > best[outputs]) | np.isnan(candidates)
+        where[outputs] += (positions[inputs] - where[outputs]) * better
+        best[outputs] = np.maximum(best[outputs], candidates)
+    return best, where
+
+
+@quiet
+def max_pool2d(backend: Backend, x: Array, window: Window, shape: Shape) -> tuple[Array, Array]:
+    """`where` counts pixels, row by row, within each image."""
+    height, width = x.shape[2:]
+    pixels = np.arange(height * width, dtype=np.int32).reshape(1, height, width, 1)
+    best, where = _max_along(read_image(x), pixels, 2, shape[3], window)
+    best, where = _max_along(best, where, 1, shape[2], window)
+    return adopt_image(backend, best, x.dtype), adopt_image(backend, where, dtypes.int32)
+
+
+@quiet
+def max_pool2d_backward(backend: Backend, grad: Array, where: Array, window: Window, shape: Shape) -> Array:
+    count, channels, height, width = shape
+    grads = read_image(grad)
+    places = read_image(where) + np.arange(count).reshape(count, 1, 1, 1) * height * width
+    places *= channels
+    places += np.arange(channels)
+    result = np.zeros(math.prod(shape), grads.dtype)
+    np.add.at(result, places.ravel(), grads.ravel())
+    return adopt_image(backend, result.reshape(count, height, width, channels), grad.dtype)
+
+
+@quiet
+def avg_pool2d(backend: Backend, x: Array, window: Window, shape: Shape) -> Array:
+    images = read_image(x)
+    for side, size in enumerate(shape[2:]):
+        images = taps.apply(images, side + 1, size, _taps(window, side, x.shape[side + 2], size))
+    return adopt_image(backend, images, x.dtype)
+
+
+@quiet
+def avg_pool2d_backward(backend: Backend, grad: Array, window: Window, shape: Shape) -> Array:
+    images = read_image(grad)
+    for side in (1, 0):
+        size = shape[side + 2]
+        images = taps.apply(images, side + 1, size, _taps(window, side, size, grad.shape[side + 2], transpose=True))
+    return adopt_image(backend, images, grad.dtype)
