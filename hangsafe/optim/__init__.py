@@ -1,0 +1,6 @@
+"""Optimizers, with PyTorch's names, defaults and state dicts."""
+
+from hangsafe.optim.optimizer import Optimizer
+from hangsafe.optim.rules import SGD, Adam, AdamW
+
+__all__ = ["Optimizer", "SGD", "Adam", "AdamW"]

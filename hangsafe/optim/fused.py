@@ -1,0 +1,120 @@
+"""Optimizers whose whole step is one call of the back end, with the options on the device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, Literal
+
+import hangsafe as hs
+from hangsafe import dtypes, recording, runtime
+from hangsafe.array import Array
+from hangsafe.backends.interface import Backend, Update
+from hangsafe.checks import keywords
+from hangsafe.layout import dense_like
+from hangsafe.optim.optimizer import Optimizer, Params, state_for
+from hangsafe.tensors import Tensor
+
+_ROW = 8  # options per group, as `Backend.optimize` reads them
+
+
+class FusedOptimizer(Optimizer, fused=True):
+    _rule: ClassVar[Literal["sgd", "adam"]]
+    _state_names: ClassVar[tuple[str, ...]]  # what is kept for each element of a parameter
+    _skip: Array | None = None  # a loss scaler's overflow flag, while the scaler is calling `step`
+
+    def __init__(self, params: Params, defaults: dict[str, Any]) -> None:
+        super().__init__(params, defaults)
+        self._options: dict[Backend, Array] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_options": {}}
+
+    def _row(self, group: Mapping[str, Any]) -> Sequence[float]:
+        raise NotImplementedError
+
+    def _names_in_use(self, group: Mapping[str, Any]) -> tuple[str, ...]:
+        return self._state_names
+
+    @property
+    def _state_in_use(self) -> object:
+        return tuple(self._names_in_use(group) for group in self.param_groups)
+
+    @keywords
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Updates every parameter that has a gradient. Returns what `closure`, which is called first, returns."""
+        loss = None
+        if closure is not None:
+            with hs.enable_grad():
+                loss = closure()
+
+        by_device: dict[Backend, list[Update]] = {}
+        for number, group in enumerate(self.param_groups):
+            self._check_group(group)
+            names = self._names_in_use(group)
+            for parameter in group["params"]:
+                gradient = parameter.grad
+                if gradient is not None:
+                    array = parameter._array
+                    state, steps = self._state_arrays(parameter, names)
+                    update = Update(array, gradient._array, state, steps, number)
+                    by_device.setdefault(array.backend, []).append(update)
+
+        for backend, updates in by_device.items():
+            options = self._options.get(backend)
+            if options is None or options.shape[0] != len(self.param_groups):
+                options = self._options[backend] = backend.empty((len(self.param_groups), _ROW), dtypes.float64)
+                self._revision += 1
+            backend.mirror(self._read_options, options)
+            backend.optimize(self._rule, updates, options, self._skip)
+        # Declared once the state exists, so that the next call finds it as this one left it.
+        recording.depends_on(self, "_structure", "_state_in_use")
+        recording.repeat(runtime.count_step)
+        return loss
+
+    def _read_options(self) -> list[float]:
+        values: list[float] = []
+        for group in self.param_groups:
+            row = self._row(group)
+            values += [*map(float, row), *[0.0] * (_ROW - len(row))]
+        return values
+
+    def _state_arrays(self, parameter: Tensor, names: tuple[str, ...]) -> tuple[tuple[Array, ...], Array]:
+        state, like = self.state[parameter], parameter._array
+        if "step" not in state or (names and names[0] not in state):
+            state.update(self._fresh_state(like, names))
+            self._revision += 1
+        arrays = tuple([state[name]._array for name in names])
+        steps = state["step"]._array
+        dtype = dtypes.working(like.dtype)
+        if steps.backend is like.backend and all(
+            array.backend is like.backend and array.dtype is dtype and array.shape == like.shape for array in arrays
+        ):
+            return arrays, steps
+        # The model has been moved or cast since the state was made or loaded.
+        state.update(self._read_state(parameter, state))
+        self._revision += 1
+        return self._state_arrays(parameter, names)
+
+    def _fresh_state(self, like: Array, names: tuple[str, ...]) -> dict[str, Tensor]:
+        backend, dtype = like.backend, dtypes.working(like.dtype)
+        state = {"step": Tensor(backend.empty((), dtypes.float32)).zero_()}
+        for name in names:
+            state[name] = Tensor(backend.empty(like.shape, dtype, dense_like(like.shape, like.strides))).zero_()
+        return state
+
+    def _read_state(self, parameter: Tensor, values: Mapping[str, Any]) -> dict[str, Any]:
+        values = {key: value for key, value in values.items() if value is not None}
+        expected = {"step", *self._state_names}
+        if values.keys() - {"step"} and values.keys() != expected:
+            raise ValueError(f"got the state {sorted(values)}, expected {sorted(expected)}")
+        state = {}
+        for key, value in values.items():
+            dtype = dtypes.float32 if key == "step" else dtypes.working(parameter.dtype)
+            tensor = state_for(parameter, value, dtype)
+            if key == "step" and tensor.shape == (1,):
+                tensor = tensor.reshape(())
+            shape = () if key == "step" else parameter.shape
+            if tensor.shape != shape:
+                raise ValueError(f"got {key} of shape {tensor.shape}, expected {shape}")
+            state[key] = tensor
+        return state
