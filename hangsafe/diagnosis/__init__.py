@@ -1,0 +1,35 @@
+"""What a hang means, and how to say it. Loads neither NumPy nor CuPy.
+
+Data flows one way. Sources fill a `graph.Graph`, the native solver's verdict on it is a `hang.Hang`,
+`describe` makes that a `report.Report`, and `text` renders it.
+"""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING, Any
+
+from .describe import describe, job_name, timestamp
+from .hang import frozen_hangs
+from .report import Cause, Job, Report
+from .text import brief
+
+if TYPE_CHECKING:
+    from hangsafe._native import Snapshot
+
+
+def deadlock_report(snapshot: Snapshot) -> dict[str, Any]:
+    """`DeadlockError.report`, from this process's frozen snapshot."""
+    job = Job(job_name(sys.orig_argv), snapshot["pid"])
+    if hangs := frozen_hangs(snapshot):
+        return describe(hangs[0], job).to_json()
+    # The proof took other processes' journals, so all that this one knows is what the watcher told it.
+    incident = snapshot["incident"]
+    summary = (incident and incident["message"]) or "A watcher proved that this wait can never end."
+    cause = Cause("cross-process", "read the watcher's report, which has the other processes' part.")
+    return Report("deadlock", summary, cause, timestamp(), job=job).to_json()
+
+
+def render(report: dict[str, Any]) -> str:
+    """The short text of a report in its JSON form."""
+    return brief(Report.from_json(report))

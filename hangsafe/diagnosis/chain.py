@@ -1,0 +1,111 @@
+"""The way from the waiters to the root blockers, as the lines of a tree."""
+
+from __future__ import annotations
+
+from .blame import at_fault
+from .graph import Node
+from .hang import Hang
+from .report import Link, Party
+from .vocabulary import WAITS, awaited, doing, label, listed, relation
+
+MAX_ROOTS = 32
+MAX_WAITERS = 32
+MAX_LINKS = 200
+
+
+def chain_for(hang: Hang) -> list[Link]:
+    tree = _Tree(hang)
+    for waiter in hang.waiters[:MAX_WAITERS]:
+        tree.grow(waiter)
+    links = shortened(tree.links, MAX_LINKS)
+    for link in links:
+        link.site = link.site and link.site.quoted()
+    return links
+
+
+def shortened(links: list[Link], limit: int) -> list[Link]:
+    """Leaves out the middle of the way to the first culprit, and then whatever follows it that does not fit."""
+    first_culprit = next((number for number, link in enumerate(links) if link.at_fault and number >= 2), 0)
+    skipped = min(len(links) - limit + 1, first_culprit - 3)
+    if skipped > 1:
+        links = [*links[:2], _gap(links[2 : 2 + skipped]), *links[2 + skipped :]]
+    if len(links) > limit:
+        links = [*links[: limit - 1], _gap(links[limit - 1 :])]
+    return links
+
+
+def _gap(links: list[Link]) -> Link:
+    return Link(depth=links[0].depth, text="…", omitted=sum(link.omitted or 1 for link in links))
+
+
+class _Tree:
+    def __init__(self, hang: Hang) -> None:
+        self.links: list[Link] = []
+        self._hang = hang
+        self._culprits = set(at_fault(hang))
+        self._told: set[Node] = set()
+        self._ids = {node: number for number, node in enumerate(hang.reached)}
+        self._several_processes = len({node.pid for node in hang.reached}) > 1
+        self._held: dict[Node, list[str]] = {}
+        for lock in (node for node in hang.reached if node.kind == "lock"):
+            for holder in hang.graph.blockers(lock):
+                self._held.setdefault(holder, []).append(label(lock))
+        self._next = _next_steps(hang)
+
+    def grow(self, waiter: Node) -> None:
+        stack = [(waiter, 0)]
+        while stack:
+            node, depth = stack.pop()
+            if node not in self._told:
+                self._told.add(node)
+                stack += [(following, depth + 1) for following in reversed(self._tell(node, depth))]
+
+    def _tell(self, node: Node, depth: int) -> list[Node]:
+        """Adds the node's line, and returns the nodes that the lines below it go on from."""
+        graph, targets, subject = self._hang.graph, self._next.get(node, []), self._name(node)
+        if not targets:
+            if node in self._culprits or node.wait:
+                self._add(depth, f"{subject} {doing(graph, node, self._hang.verdict)}", [node], node)
+            return []
+        if depth == 0 and node in self._held:
+            subject += f" holds {listed(self._held[node])} and"
+        words = relation(node, targets[0])
+        subject += f" is {words.phrase}" if words.clause else f" {words.phrase}"
+        if node.wait and node.wait["kind"] in WAITS:
+            self._add(depth, f"{subject} {awaited(graph, node)}", [node], node)
+            return targets
+        if len(targets) > 1:
+            self._add(depth, f"{subject} {listed([self._name(target) for target in targets], 2)}", [node], node)
+            return targets
+
+        parties = [node, targets[0]]
+        text = f"{subject} {self._name(targets[0])}"
+        onward = self._next.get(targets[0], [])
+        quoted = node
+        if len(onward) == 1 and (words := relation(targets[0], onward[0])).clause:
+            text += f", {words.phrase} {self._name(onward[0])}"
+            parties.append(onward[0])
+            quoted = targets[0] if targets[0].site and not node.wait else node
+        self._add(depth, text, parties, quoted)
+        return parties[-1:]
+
+    def _add(self, depth: int, text: str, parties: list[Node], quoted: Node) -> None:
+        site = quoted.site or quoted.taken_at(parties[-1])
+        described = [Party(self._ids[node], node.kind, node.name, node.pid) for node in parties]
+        self.links.append(Link(depth, text, site, described, at_fault=quoted in self._culprits))
+
+    def _name(self, node: Node) -> str:
+        return f"{label(node)} (pid {node.pid})" if self._several_processes and node.kind == "thread" else label(node)
+
+
+def _next_steps(hang: Hang) -> dict[Node, list[Node]]:
+    """The edges worth showing: a shortest way to each root, every edge of a cycle, and each waiter's first step."""
+    roots = set(hang.roots)
+    steps = {root: [node for node in hang.graph.blockers(root) if node in roots] for root in hang.roots}
+    for node in hang.roots[:MAX_ROOTS]:
+        while (via := hang.reached[node]) and node not in steps.setdefault(via, []):
+            steps[via].append(node)
+            node = via
+    for waiter in hang.waiters:
+        steps.setdefault(waiter, hang.graph.blockers(waiter)[:1])
+    return steps

@@ -1,0 +1,39 @@
+"""From a verdict to its report."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from datetime import datetime
+
+from .causes import explain
+from .chain import chain_for
+from .hang import Hang
+from .report import Job, Report
+
+_PYTHON = re.compile(r"python[\d.]*t?")
+
+
+def describe(hang: Hang, job: Job) -> Report:
+    """Everything that the graph alone can say. A watcher adds stacks and the environment."""
+    summary, cause = explain(hang)
+    seconds = round(hang.seconds, 3)
+    return Report(hang.verdict, summary, cause, timestamp(), seconds, job, chain_for(hang), notes=[*hang.graph.notes])
+
+
+def timestamp() -> str:
+    return datetime.now().astimezone().isoformat(timespec="seconds")
+
+
+def job_name(command: Sequence[str]) -> str:
+    """What a person would call the command: its script, else its module, else its program."""
+    program = os.path.basename(command[0]) if command else "unknown"
+    for word, following in zip(command, [*command[1:], ""], strict=False):
+        if word == "-c":
+            break  # what follows is code, which may hold anything
+        if word.endswith(".py") and not word.startswith("-"):
+            return os.path.basename(word)
+        if word == "-m" and _PYTHON.fullmatch(program):
+            program = following
+    return program

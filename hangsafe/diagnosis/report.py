@@ -1,0 +1,127 @@
+"""The report's data model. Its JSON form is a stored format: add fields with defaults, and never change one."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import types
+import typing
+from dataclasses import dataclass, field
+from typing import Any
+
+from .sites import Site
+
+VERSION = 1
+
+
+class ReportError(ValueError):
+    """The data is not a report that this release can read."""
+
+
+@dataclass
+class Cause:
+    kind: str
+    hint: str = ""
+    sites: list[Site] = field(default_factory=list)
+
+
+@dataclass
+class Party:
+    id: int  # the same wherever this party appears in one report
+    kind: str
+    name: str
+    pid: int
+
+
+@dataclass
+class Link:
+    """One line of the chain. Each of its parties waits for the next."""
+
+    depth: int
+    text: str
+    site: Site | None = None
+    parties: list[Party] = field(default_factory=list)
+    at_fault: bool = False
+    omitted: int = 0  # stands for this many lines that were left out
+
+
+@dataclass(frozen=True)
+class Frame:
+    function: str
+    file: str
+    line: int = 0
+    native: bool = False
+
+
+@dataclass
+class Thread:
+    pid: int
+    tid: int
+    name: str
+    holds_gil: bool = False
+
+
+@dataclass
+class Stack:
+    """A stack, innermost frame first, and all the threads that have it."""
+
+    threads: list[Thread]
+    frames: list[Frame]
+
+
+@dataclass
+class Job:
+    name: str = ""
+    pid: int = 0
+
+
+@dataclass
+class Report:
+    verdict: str
+    summary: str
+    cause: Cause
+    time: str = ""  # ISO 8601, with the UTC offset
+    seconds: float = 0.0
+    job: Job = field(default_factory=Job)
+    chain: list[Link] = field(default_factory=list)
+    threads: list[Stack] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # evidence that is missing, and why
+    environment: dict[str, Any] = field(default_factory=dict)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"version": VERSION, **dataclasses.asdict(self)}
+
+    @classmethod
+    def from_json(cls, data: object) -> Report:
+        """Checks every field's type, since a report is a file that anyone may have edited. Ignores unknown fields."""
+        if not isinstance(data, dict) or "version" not in data:
+            raise ReportError('expected a JSON object with a "version"')
+        if data["version"] != VERSION:
+            raise ReportError(f"its version is {data['version']!r}, and this hangsafe reads version {VERSION}")
+        return _decode(cls, data, "report")
+
+
+_field_types = functools.cache(typing.get_type_hints)
+
+
+def _decode(expected: Any, value: Any, where: str) -> Any:
+    origin, arguments = typing.get_origin(expected), typing.get_args(expected)
+    if origin is types.UnionType:
+        return None if value is None else _decode(arguments[0], value, where)
+    if expected is float and type(value) is int and abs(value) < 2**63:
+        return float(value)
+    shape = dict if dataclasses.is_dataclass(expected) else origin or expected
+    if type(value) is not shape:
+        raise ReportError(f"{where} should be a {shape.__name__}, but is a {type(value).__name__}")
+    if origin is list:
+        return [_decode(arguments[0], item, f"{where}[{number}]") for number, item in enumerate(value)]
+    if not (isinstance(expected, type) and dataclasses.is_dataclass(expected)):
+        return value
+    values = {}
+    for member in dataclasses.fields(expected):
+        if member.name in value:
+            member_type = _field_types(expected)[member.name]
+            values[member.name] = _decode(member_type, value[member.name], f"{where}.{member.name}")
+        elif member.default is member.default_factory:  # both are MISSING
+            raise ReportError(f'{where} has no "{member.name}"')
+    return expected(**values)

@@ -1,0 +1,114 @@
+"""A report as text for a terminal."""
+
+from __future__ import annotations
+
+import shlex
+import textwrap
+
+from .chain import shortened
+from .report import Frame, Link, Report, Stack
+from .vocabulary import duration, listed
+
+WIDTH = 120
+SCREEN_LINKS = 12
+MAX_INDENT = 6
+MAX_TEXT_COLUMN = 72
+
+_TIMING = {"deadlock": "proven after {}", "stalled": "no progress for {}", "slow": "waiting for {}"}
+
+
+def printable(text: object) -> str:
+    """Names come from the job, so an escape sequence or a line break in one must not reach the terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
+
+
+def brief(report: Report, path: str | None = None) -> str:
+    """The cause, in no more than a screen."""
+    lines = _diagnosis(report, shortened(report.chain, SCREEN_LINKS))
+    if path:
+        lines.append(f"  Stacks and environment: hangsafe show {printable(shlex.quote(path))}")
+    return "\n".join(lines)
+
+
+def full(report: Report) -> str:
+    lines = _diagnosis(report, report.chain)
+    if report.cause.sites:
+        lines += ["", f"Cause: {printable(report.cause.kind)}"]
+    for site in report.cause.sites:
+        lines.append(printable(f"  {site.file}:{site.line} in {site.function}   {site.code}".rstrip()))
+    if report.threads:
+        lines += ["", "Stacks, innermost call first"]
+    for stack in report.threads:
+        lines += _stack(stack)
+    if report.environment:
+        lines += ["", printable(f"Environment at {report.time}" if report.time else "Environment")]
+    for name, value in report.environment.items():
+        lines += _setting(name, value)
+    return "\n".join(lines)
+
+
+def _diagnosis(report: Report, chain: list[Link]) -> list[str]:
+    timing = _TIMING.get(report.verdict, "after {}").format(duration(report.seconds))
+    where = f" in {report.job.name} (pid {report.job.pid}), {timing}" if report.job.pid else ""
+    lines = [printable(f"hangsafe: {report.verdict.upper()}{where}"), "", *_paragraph(report.summary), ""]
+    if chain:
+        lines += [*_chain(chain), ""]
+    if report.cause.hint:
+        lines += _paragraph(f"Try: {report.cause.hint}")
+    for note in report.notes:
+        lines += _paragraph(f"Note: {note}")
+    return lines
+
+
+def _paragraph(text: str) -> list[str]:
+    return textwrap.wrap(
+        printable(text),
+        WIDTH,
+        initial_indent="  ",
+        subsequent_indent="  ",
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def _chain(links: list[Link]) -> list[str]:
+    # Indent by rank rather than by depth, which jumps where lines were left out.
+    ranks = {depth: min(rank, MAX_INDENT) for rank, depth in enumerate(sorted({link.depth for link in links}))}
+    texts = []
+    for link in links:
+        rank = ranks[link.depth]
+        text = f"… {link.omitted} more" if link.omitted else printable(link.text)
+        texts.append(f"{'   ' * (rank - 1)}└─ {text}" if rank else text)
+    places = [printable(link.site or "") for link in links]
+    text_width = min(max(map(len, texts)), MAX_TEXT_COLUMN)
+    place_width = max(map(len, places))
+    lines = []
+    for link, text, place in zip(links, texts, places, strict=True):
+        line = f"  {text:{text_width}}   {place:{place_width}}   "
+        code = printable(link.site.code if link.site else "")
+        room = max(WIDTH - len(line), 30)
+        lines.append((line + (code if len(code) <= room else code[: room - 1] + "…")).rstrip())
+    return lines
+
+
+def _stack(stack: Stack) -> list[str]:
+    names = [
+        f"{thread.name} (pid {thread.pid}, tid {thread.tid}{', holds the GIL' * thread.holds_gil})"
+        for thread in stack.threads
+    ]
+    count = f"{len(names)} threads: " if len(names) > 1 else ""
+    return ["", printable(f"  {count}{listed(names)}"), *(printable(f"    {_frame(frame)}") for frame in stack.frames)]
+
+
+def _frame(frame: Frame) -> str:
+    if frame.native:
+        return f"  {frame.function} [{frame.file.rpartition('/')[2]}]"
+    return f"{frame.function} ({frame.file}:{frame.line})"
+
+
+def _setting(name: str, value: object) -> list[str]:
+    if isinstance(value, dict):
+        return [printable(f"  {name}:"), *(printable(f"    {key}={item}") for key, item in value.items())]
+    if isinstance(value, list):
+        value = shlex.join(map(str, value))
+    return [printable(f"  {name}: {value}")]

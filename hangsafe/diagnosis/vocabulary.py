@@ -1,0 +1,97 @@
+"""The words for each kind of node, edge and wait. Whatever is not listed gets a plain default."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from .graph import Graph, Node
+
+
+@dataclass(frozen=True)
+class Relation:
+    phrase: str
+    clause: bool = False  # continues the line that named its subject: 'lock "stats", held by MainThread'
+    shares_blame: bool = False  # when the target is at fault, the subject's line matters too
+
+
+# By node kind. The default reads: lock "stats".
+LABELS = {"thread": "{name}", "process": "process {name}"}
+
+# By the kinds at an edge's two ends. The default is "waits for".
+RELATIONS = {
+    ("var", "op"): Relation("is in use by"),
+    ("op", "op"): Relation("is queued behind"),
+    ("op", "pool"): Relation("needs a free worker of"),
+    ("op", "thread"): Relation("running on", clause=True, shares_blame=True),
+    ("pool", "thread"): Relation("needs to get back"),
+    ("lock", "thread"): Relation("held by", clause=True, shares_blame=True),
+}
+
+# By wait kind, what a thread waits for where its targets would not say it well.
+WAITS = {
+    "wait_all": "all pending ops",
+    "exit": "pending ops at interpreter exit",
+    "backpressure": "room to push another op",
+    "driver": "the driver call {name}",
+}
+
+# What a root blocker is doing, by its excuse or else its state.
+DOINGS = {
+    "work": "is working",
+    "sleep": "is in one long sleep",
+    "terminal": "is waiting for input at the terminal",
+    "awaiting-done": "has not called done()",
+}
+
+
+def label(node: Node) -> str:
+    if not node.name:
+        return f"an unnamed {node.kind}"
+    return LABELS.get(node.kind, '{kind} "{name}"').format(kind=node.kind, name=node.name)
+
+
+def relation(subject: Node, target: Node) -> Relation:
+    return RELATIONS.get((subject.kind, target.kind), Relation("waits for"))
+
+
+def awaited(graph: Graph, node: Node) -> str:
+    """What the node waits for, as a noun."""
+    if node.wait and node.wait["kind"] in WAITS:
+        return WAITS[node.wait["kind"]].format(name=node.wait["name"]).strip()
+    if blockers := graph.blockers(node):
+        return listed([label(blocker) for blocker in blockers])
+    if node.wait and node.wait["name"]:
+        return f'{node.wait["kind"]} "{node.wait["name"]}"'
+    return f"an unnamed {node.wait['kind']}" if node.wait else "something unrecorded"
+
+
+def doing(graph: Graph, root: Node, verdict: str) -> str:
+    """What a root blocker is doing, as a predicate."""
+    if root.gone:
+        return "is gone"
+    if root.excuse == "work" and root.data.get("detail"):
+        return f"is working on {root.data['detail']}"
+    if phrase := DOINGS.get(root.excuse or root.data.get("state", "")):
+        return phrase
+    if root.wait:
+        return f"waits for {awaited(graph, root)}"
+    moving = "is making progress" if verdict == "slow" else "is not moving"
+    return f'{moving}; the last op that it started is "{root.stream_op[0]}"' if root.stream_op else moving
+
+
+def listed(phrases: list[str], limit: int = 3) -> str:
+    """'a', 'a and b', or 'a, b, c and 7 more'."""
+    phrases = list(dict.fromkeys(phrases))
+    if len(phrases) > limit + 1:
+        phrases = [*phrases[:limit], f"{len(phrases) - limit} more"]
+    return " and ".join(filter(None, [", ".join(phrases[:-1]), *phrases[-1:]]))
+
+
+def duration(seconds: float) -> str:
+    if seconds < 1:
+        return f"{seconds:.2f} s"
+    if seconds < 10:
+        return f"{seconds:.1f} s"
+    if seconds < 600:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

@@ -1,0 +1,157 @@
+"""Runs a small program as a real job, plainly or under `hangsafe run`, and leaves no process behind.
+
+with Job(tmp_path, "print('ready'); ...", watch=["--stall-after=1"]) as job:
+    job.wait_for("ready")
+    report = job.wait_for_report("stalled")
+job = run(tmp_path, "raise SystemExit(3)")  # to its end: .returncode, .stdout, .stderr, .reports
+"""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+import urllib.request
+import uuid
+from pathlib import Path
+
+TIMEOUT_S = 60
+HANGSAFE = [sys.executable, "-m", "hangsafe_watchdog"]
+_TAG = "TEST_JOB_TAG"
+
+
+class Job:
+    """`source` runs as `job.py` in `folder`.
+
+    `watch` is the options for `hangsafe run`, or None for no watcher. `prefix` goes before the whole command line,
+    and `popen` to `subprocess.Popen`.
+    """
+
+    def __init__(self, folder, source, *, watch=None, env=None, prefix=(), timeout=TIMEOUT_S, **popen):
+        self.folder = Path(folder)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.script = self.folder / "job.py"
+        self.script.write_text(textwrap.dedent(source))
+        self.report_dir = self.folder / "reports"
+        self._deadline = time.monotonic() + timeout
+        self._tag = uuid.uuid4().hex
+        env = {
+            **os.environ,
+            "HANGSAFE_REPORT_DIR": str(self.report_dir),
+            "PYTHONUNBUFFERED": "1",
+            _TAG: self._tag,
+            **(env or {}),
+        }
+        wrapper = [] if watch is None else [*HANGSAFE, "run", *watch, "--"]
+        with open(self.folder / "stdout", "wb") as stdout, open(self.folder / "stderr", "wb") as stderr:
+            popen = {"stdin": subprocess.PIPE, "stdout": stdout, "stderr": stderr, "start_new_session": True, **popen}
+            command = [*prefix, *wrapper, sys.executable, str(self.script)]
+            self.process = subprocess.Popen(command, cwd=self.folder, env=env, **popen)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exc_info):
+        self.process.kill()
+        self.process.wait()
+        if self.process.stdin:
+            self.process.stdin.close()
+        deadline = time.monotonic() + 10
+        while (pids := self.pids()) and time.monotonic() < deadline:
+            for pid in pids:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+            time.sleep(0.01)
+
+    @property
+    def stdout(self):
+        return (self.folder / "stdout").read_text(errors="replace")
+
+    @property
+    def stderr(self):
+        return (self.folder / "stderr").read_text(errors="replace")
+
+    @property
+    def returncode(self):
+        return self.process.poll()
+
+    @property
+    def report_paths(self):
+        return sorted(self.report_dir.glob("*.json"), key=lambda path: path.stat().st_mtime_ns)
+
+    @property
+    def reports(self):
+        return [json.loads(path.read_text()) for path in self.report_paths]
+
+    def pids(self):
+        """The living processes that this job started, wherever they have moved: they inherit its tag."""
+        found = []
+        for entry in Path("/proc").glob("[0-9]*"):
+            with contextlib.suppress(OSError):
+                if f"{_TAG}={self._tag}".encode() in (entry / "environ").read_bytes():
+                    found.append(int(entry.name))
+        return found
+
+    def line(self, text):
+        """The number of the one line of the source that holds `text`."""
+        (number,) = [number for number, line in enumerate(self.script.read_text().splitlines(), 1) if text in line]
+        return number
+
+    def send(self, text="\n"):
+        self.process.stdin.write(text.encode())
+        self.process.stdin.flush()
+
+    def until(self, condition, what="the condition"):
+        """Polls until `condition()` is true, and returns its value."""
+        while not (value := condition()):
+            if time.monotonic() > self._deadline or (self.returncode is not None and not self.pids()):
+                if value := condition():
+                    break
+                raise AssertionError(
+                    f"gave up waiting for {what}; exit code {self.returncode}\n"
+                    f"stdout:\n{self.stdout}\nstderr:\n{self.stderr}"
+                )
+            time.sleep(0.02)
+        return value
+
+    def wait(self):
+        """Waits for the job to end, and returns its exit code."""
+        self.until(lambda: self.returncode is not None, "the job to end")
+        return self.returncode
+
+    def wait_for(self, pattern):
+        """Waits for a regular expression to match in stdout or stderr, and returns the match."""
+        return self.until(lambda: re.search(pattern, self.stdout + self.stderr), repr(pattern))
+
+    def wait_for_report(self, verdict):
+        found = self.until(lambda: [each for each in self.reports if each["verdict"] == verdict], f"a {verdict} report")
+        return found[0]
+
+    def scrape(self):
+        """The text of /metrics, for a job watched with `--listen=127.0.0.1:0`."""
+        url = self.wait_for(r"metrics at (\S+)\n")[1]
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=10) as response:
+            return response.read().decode()
+
+    def metric(self, name, **labels):
+        """The sum of the samples that have this name and these labels, or None if there are none."""
+        from prometheus_client.parser import text_string_to_metric_families
+
+        samples = [sample for family in text_string_to_metric_families(self.scrape()) for sample in family.samples]
+        values = [each.value for each in samples if each.name == name and labels.items() <= each.labels.items()]
+        return sum(values) if values else None
+
+
+def run(folder, source, **options):
+    """Runs a `Job` to its end, with nothing on its stdin, and returns it."""
+    with Job(folder, source, **{"stdin": subprocess.DEVNULL, **options}) as job:
+        job.wait()
+    return job
+
+
+def blamed_lines(report):
+    return {site["line"] for site in report["cause"]["sites"]}

@@ -1,0 +1,1 @@
+"""The `hangsafe` command and the watcher behind it. Loads neither NumPy nor CuPy."""

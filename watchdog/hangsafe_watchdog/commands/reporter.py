@@ -1,0 +1,62 @@
+"""Watch one process for as long as it has a long wait. A job that nobody watches starts this by itself."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import time
+from pathlib import Path
+
+from hangsafe.diagnosis.describe import job_name
+
+from ..console import UserError
+from ..jobs import Job
+from ..journals import Journal, is_alive, remove_journal
+from ..locks import try_lock
+from ..options import add_options, settings_from
+from ..procfs import Process, descendants
+from ..watcher import Watcher
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--journal", type=Path, required=True)
+    add_options(parser, "stall_after", "on_hang", "kill_after", "report_dir")
+
+
+def main(arguments: argparse.Namespace) -> int:
+    settings, path = settings_from(arguments), arguments.journal
+    try:
+        journal = Journal(path)
+        if try_lock(Path(f"{path}.lock")) is None:
+            return 0
+    except FileNotFoundError:
+        return 0  # the job has ended meanwhile
+    except (OSError, ValueError) as error:
+        raise UserError(f"cannot read the journal {path}: {error}", exit_code=1) from None
+    if journal.process is None:
+        raise UserError(f"{path} belongs to a process in another PID namespace", exit_code=1)
+
+    job, watcher = _job_of(journal.process, path), Watcher(settings)
+    # Stay long enough to see the next wait grow old, so that a loop of slow steps is reported once.
+    patience = settings.stall_after / 2 + 1
+    needed_at = time.monotonic()
+    while time.monotonic() - needed_at < patience:
+        journal.refresh()
+        if watcher.look([job]):
+            job.end()
+        if not journal.alive:
+            break
+        if journal.oldest_wait > settings.stall_after / 2:
+            needed_at = time.monotonic()
+        time.sleep(watcher.interval)
+    if not journal.alive or not is_alive(path):
+        remove_journal(path)
+    return 0
+
+
+def _job_of(process: Process, journal_path: Path) -> Job:
+    def processes() -> list[Process]:
+        return [process, *descendants(process.pid, without=os.getpid())] if process.now() else []
+
+    command = process.command()
+    return Job(job_name(command), process, lambda: [journal_path], processes, command, dict(os.environ))

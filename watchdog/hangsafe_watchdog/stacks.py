@@ -1,0 +1,155 @@
+"""Python and native stacks, by py-spy. It can block or fail, and a report never waits long for it."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import sysconfig
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+from hangsafe.diagnosis.report import Frame, Stack, Thread
+from hangsafe.diagnosis.vocabulary import listed
+
+from . import procfs
+from .procfs import Process
+
+DEADLINE_S = 10.0
+MAX_PROCESSES = 32
+MAX_FRAMES = 200
+_AT_ONCE = 8
+
+_REFUSED = re.compile(r"permission denied|operation not permitted|EPERM|EACCES", re.IGNORECASE)
+_HOW_TO_ALLOW = (
+    "ptrace was refused. To allow it, give the container `--cap-add SYS_PTRACE`, run the watcher as the job's user or "
+    "as root, or lower `sysctl kernel.yama.ptrace_scope` to 1 or 0"
+)
+
+
+class _DumpError(Exception):
+    pass
+
+
+@dataclass
+class Dumps:
+    stacks: list[Stack] = field(default_factory=list)  # one for each thread
+    notes: list[str] = field(default_factory=list)
+
+
+def collect(involved: list[Process], others: list[Process], native: bool) -> Dumps:
+    """The `others` are not paused, and may not be Python at all, so a failure there is worth no note."""
+    deadline = time.monotonic() + DEADLINE_S
+    processes = [*involved, *(process for process in others if _runs_python(process))][:MAX_PROCESSES]
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        results = list(pool.map(lambda each: _dump(each, native and each in involved, deadline), processes))
+    pids_by_problem: dict[tuple[str, str], list[str]] = {}
+    for process, (stacks, problem) in zip(processes, results, strict=True):
+        if problem and process in involved:
+            missing = "native stacks" if stacks else "stacks"
+            pids_by_problem.setdefault((missing, problem), []).append(str(process.pid))
+    notes = [f"no {what} for pid {listed(pids)}: {why}." for (what, why), pids in pids_by_problem.items()]
+    return Dumps([stack for stacks, _ in results for stack in stacks], notes)
+
+
+def folded(stacks: list[Stack]) -> list[Stack]:
+    """One entry for each distinct stack, with all its threads."""
+    threads: dict[tuple[Frame, ...], list[Thread]] = {}
+    for stack in stacks:
+        threads.setdefault(tuple(stack.frames), []).extend(stack.threads)
+    return [Stack(sharing, list(frames)) for frames, sharing in threads.items()]
+
+
+def find_py_spy() -> str | None:
+    """The one installed with hangsafe comes first, and is found even if its venv is not activated."""
+    folders = [
+        sysconfig.get_path("scripts"),
+        os.path.dirname(sys.executable),
+        sysconfig.get_path("scripts", "posix_user"),
+    ]
+    return shutil.which("py-spy", path=os.pathsep.join([*folders, *os.get_exec_path()]))
+
+
+def _runs_python(process: Process) -> bool:
+    return "python" in os.path.basename(procfs.link(process.pid, "exe"))
+
+
+def _dump(process: Process, native: bool, deadline: float) -> tuple[list[Stack], str]:
+    """The stacks, and what went wrong, if anything."""
+    problem = ""
+    if native:
+        try:
+            # Leave time for the second way, which also works on a process that is stopped or already traced.
+            return _py_spy(process, "--native", (deadline - time.monotonic()) * 0.7), ""
+        except _DumpError as error:
+            problem = str(error)
+    try:
+        return _py_spy(process, "--nonblocking", deadline - time.monotonic()), problem
+    except _DumpError as error:
+        return [], str(error)
+
+
+def _py_spy(process: Process, mode: str, seconds: float) -> list[Stack]:
+    before, program = process.now(), find_py_spy()
+    if before is None:
+        raise _DumpError("the process has ended")
+    if program is None:
+        raise _DumpError("py-spy was not found; install it with `pip install py-spy`")
+    if mode == "--native" and before.state in "Tt":
+        raise _DumpError("the process is stopped by a signal or a debugger")
+    try:
+        # In a session of its own, so that Ctrl-C cannot end it while it has the job paused.
+        child = subprocess.Popen(
+            [program, "dump", "--json", mode, "--pid", str(process.pid)],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            start_new_session=True,
+            errors="replace",
+        )
+    except OSError as error:
+        raise _DumpError(f"py-spy could not be started: {error.strerror}") from None
+    try:
+        output, complaint = child.communicate(timeout=max(seconds, 0))
+    except subprocess.TimeoutExpired:
+        _abandon(child)
+        raise _DumpError("py-spy did not answer in time") from None
+    finally:
+        if mode == "--native" and child.returncode != 0:
+            process.signal(signal.SIGCONT)  # a py-spy that did not finish can leave its target stopped
+
+    if child.returncode != 0:
+        if process.now() is None:
+            raise _DumpError("the process has ended")
+        if _REFUSED.search(complaint):
+            raise _DumpError(_HOW_TO_ALLOW)
+        raise _DumpError(f"py-spy failed: {complaint.strip().partition(chr(10))[0][:200] or child.returncode}")
+    try:
+        return [_stack(process.pid, thread) for thread in json.loads(output)]
+    except (ValueError, KeyError, TypeError) as error:
+        raise _DumpError(f"py-spy's output was not understood: {error!r}") from None
+
+
+def _abandon(child: subprocess.Popen[str]) -> None:
+    """Does not wait for long: reading the memory of a process that is stuck in a driver can be unkillable."""
+    child.kill()
+    try:
+        child.communicate(timeout=1)
+    except subprocess.TimeoutExpired:
+        pass
+
+
+def _stack(pid: int, thread: dict[str, Any]) -> Stack:
+    tid = thread["os_thread_id"] or 0
+    name = thread["thread_name"] or ("MainThread" if tid == pid else f"thread {tid or thread['thread_id']}")
+    frames = [
+        Frame(frame["name"], frame["filename"], frame["line"], native=frame["module"] is not None)
+        for frame in thread["frames"][:MAX_FRAMES]
+    ]
+    return Stack([Thread(pid, tid, name, thread["owns_gil"])], frames)
