@@ -29,7 +29,10 @@ class Optimizer:
     _revision = 0  # counts the times that state has been put in new arrays
 
     def __init_subclass__(cls, fused: bool = False) -> None:
-        if not fused and "step" in vars(cls) and super(cls, cls).step is Optimizer.step:
+        super().__init_subclass__()
+        # A step that overrides another optimizer's leaves the declaring and the counting to that one.
+        inherited = next(vars(base)["step"] for base in cls.__mro__[1:] if "step" in vars(base))
+        if not fused and "step" in vars(cls) and inherited is Optimizer.step:
             cls.step = _declared(cls.step)  # type: ignore[method-assign]
 
     def __init__(self, params: Params, defaults: dict[str, Any]) -> None:
@@ -41,8 +44,10 @@ class Optimizer:
         self.param_groups: list[dict[str, Any]] = []
         items: list[Any] = list(params)
         if not items:
-            raise ValueError(f"{name}: got no parameters; model.parameters() can be read only once per call")
-        for group in items if isinstance(items[0], Mapping) else [{"params": items}]:
+            raise ValueError(f"{name}: got no parameters; if they came from an iterator, it may be used up")
+        if not isinstance(items[0], Mapping):
+            items = [{"params": params if isinstance(params, (set, frozenset)) else items}]  # a set is refused below
+        for group in items:
             self.add_param_group(group)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:

@@ -1,0 +1,23 @@
+"""Records a step as `hs.capture` does, to see without a GPU what it declares."""
+
+from hangsafe import recording
+
+
+def record(step, on_gpu=False):
+    recorded = recording.Recording()
+    recorded.uses_gpu = on_gpu
+    recording.thread.recording = recorded
+    try:
+        step()
+    finally:
+        recording.thread.recording = None
+    return recorded
+
+
+def still_holds(recorded):
+    """Whether the next call could replay the recorded step."""
+    return all(_same(getattr(owner, name), value) for owner, name, value in recorded.guards.values())
+
+
+def _same(now, then):
+    return now is then or (not hasattr(now, "shape") and not hasattr(then, "shape") and now == then)

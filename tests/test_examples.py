@@ -1,0 +1,75 @@
+import gzip
+import json
+import re
+import runpy
+import struct
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import hangsafe as hs
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+def run(script, *args, prefix=()):
+    command = [*prefix, sys.executable, EXAMPLES / script, *args]
+    return subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=280)
+
+
+@pytest.mark.timeout(300)
+def test_digits_reaches_97_percent(device):
+    result = run("digits.py", "--device", device)
+    assert result.returncode == 0, result.stderr
+    assert float(re.search(r"accuracy: ([\d.]+)%", result.stdout)[1]) >= 97
+
+
+@pytest.mark.timeout(300)
+def test_the_hang_is_reported_with_its_line(tmp_path):
+    watchdog = [sys.executable, "-m", "hangsafe_watchdog", "run", "--report-dir", tmp_path, "--"]
+    result = run("stuck_var.py", prefix=watchdog)
+    assert result.returncode == 0, result.stderr
+    assert "DeadlockError" in result.stdout
+    (report,) = (json.loads(path.read_text()) for path in tmp_path.glob("*.json"))
+    assert report["verdict"] == "deadlock"
+    lines = (EXAMPLES / "stuck_var.py").read_text().splitlines()
+    assert any("the bug" in lines[site["line"] - 1] for site in report["cause"]["sites"])
+
+
+@pytest.fixture
+def dataset(tmp_path):
+    """Dark images of class 0 and bright ones of class 1, in Fashion-MNIST's files. Only some are gzipped."""
+    labels = np.arange(44, dtype=np.uint8) % 2
+    images = np.random.default_rng(0).integers(0, 50, (44, 28, 28), np.uint8) + 200 * labels[:, None, None]
+    for name, values in (("images-idx3-ubyte", images), ("labels-idx1-ubyte", labels)):
+        data = struct.pack(f">xxBB{values.ndim}I", 8, values.ndim, *values.shape) + values.tobytes()
+        (tmp_path / f"train-{name}.gz").write_bytes(gzip.compress(data))
+        (tmp_path / f"t10k-{name}").write_bytes(data)
+    return tmp_path
+
+
+@pytest.mark.timeout(300)
+def test_fashion_mnist_learns(dataset, device):
+    result = run("fashion_mnist.py", dataset, "--device", device, "--width=8", "--batch=12", "--epochs=8", "--lr=0.02")
+    assert result.returncode == 0, result.stderr
+    assert "test accuracy: 100.00%" in result.stdout
+
+
+def test_fashion_mnist_names_a_damaged_file(dataset):
+    path = dataset / "train-images-idx3-ubyte.gz"
+    path.write_bytes(path.read_bytes()[:100])
+    result = run("fashion_mnist.py", dataset, "--device", "cpu")
+    assert result.returncode == 1
+    assert result.stderr.startswith(f"cannot read {path}")
+
+
+def test_fashion_mnist_uses_every_shift_and_flip(device):
+    hs.manual_seed(0)
+    image = np.arange(32 * 32).reshape(32, 32)
+    crops = [image[top : top + 28, left : left + 28] for top in range(5) for left in range(5)]
+    shift_and_flip = runpy.run_path(str(EXAMPLES / "fashion_mnist.py"))["shift_and_flip"]
+    results = shift_and_flip(hs.tensor(np.tile(image, (1000, 1, 1)), device=device)).numpy()
+    assert {crop.tobytes() for crop in results} == {crop[:, ::step].tobytes() for crop in crops for step in (1, -1)}
