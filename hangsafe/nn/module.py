@@ -167,6 +167,8 @@ class Module:
         return [(name, self.__dict__[name]) for name in self._buffers if self.__dict__[name] is not None]
 
     def _walk(self, prefix: str, seen: set[int] | None) -> Iterator[tuple[str, Module]]:
+        if thread.recording is not None:
+            self._declare(thread.recording)
         if seen is not None:
             if id(self) in seen:
                 return

@@ -55,9 +55,8 @@ class Optimizer:
 
     @keywords
     def zero_grad(self, set_to_none: bool = True) -> None:
-        for group in self.param_groups:
-            for parameter in group["params"]:
-                clear_gradient(parameter, set_to_none)
+        for parameter in self._parameters():
+            clear_gradient(parameter, set_to_none)
 
     @keywords
     def add_param_group(self, param_group: Mapping[str, Any]) -> None:
@@ -95,13 +94,17 @@ class Optimizer:
         """Raises if options that are each valid cannot be used together."""
 
     def _parameters(self) -> list[Tensor]:
+        recording.depends_on(self, "_membership")
         return [parameter for group in self.param_groups for parameter in group["params"]]
+
+    @property
+    def _membership(self) -> object:
+        return tuple(tuple(map(id, group["params"])) for group in self.param_groups)
 
     @property
     def _structure(self) -> object:
         """Differs whenever a captured step would update the wrong arrays."""
-        members = tuple(tuple(map(id, group["params"])) for group in self.param_groups)
-        return self._revision, id(self.state), len(self.state), members
+        return self._revision, id(self.state), len(self.state), self._membership
 
     @property
     def _option_values(self) -> object:

@@ -5,7 +5,8 @@ from hangsafe import recording
 
 def record(step, on_gpu=False):
     recorded = recording.Recording()
-    recorded.uses_gpu = on_gpu
+    if on_gpu:
+        recorded.note_gpu(object())
     recording.thread.recording = recorded
     try:
         step()

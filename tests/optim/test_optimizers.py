@@ -209,6 +209,16 @@ def test_only_a_change_of_arrays_needs_a_new_capture(change):
     assert still_holds(recorded) == (change == "lr")
 
 
+def test_clearing_gradients_alone_follows_new_parameters():
+    model = nn.Linear(3, 2)
+    optimizer = optim.SGD([model.weight])
+    by_optimizer, by_model = record(optimizer.zero_grad), record(model.zero_grad)
+    model.bias = nn.Parameter(hs.ones(2))
+    optimizer.add_param_group({"params": model.bias})
+    assert not still_holds(by_optimizer)
+    assert not still_holds(by_model)
+
+
 def test_a_users_optimizer_is_captured_anew_for_a_new_rate():
     model = nn.Linear(3, 2)
     optimizer = Sign(model.parameters(), lr=0.1)
