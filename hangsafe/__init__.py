@@ -1,0 +1,182 @@
+"""hangsafe: a GPU training runtime that says who is stuck, on what, and which line to read.
+
+Names load on first use, because the watchdog imports this package and must not pay for NumPy.
+"""
+
+# ruff: noqa: F401
+
+import importlib
+import importlib.util
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from hangsafe import amp, autograd, cuda, engine, nn, optim
+    from hangsafe.autocasting import autocast
+    from hangsafe.autograd.modes import enable_grad, is_grad_enabled, no_grad, set_grad_enabled
+    from hangsafe.backends import device, manual_seed
+    from hangsafe.capturing import capture
+    from hangsafe.dtypes import DType as dtype
+    from hangsafe.dtypes import bfloat16, float16, float32, float64, int8, int16, int32, int64, uint8
+    from hangsafe.dtypes import bool_ as bool
+    from hangsafe.dtypes import float16 as half
+    from hangsafe.dtypes import float32 as float
+    from hangsafe.dtypes import float64 as double
+    from hangsafe.dtypes import int32 as int
+    from hangsafe.dtypes import int64 as long
+    from hangsafe.errors import DeadlockError
+    from hangsafe.ops.activations import log_softmax, relu, softmax
+    from hangsafe.ops.arithmetic import (
+        add,
+        allclose,
+        clamp,
+        div,
+        eq,
+        equal,
+        ge,
+        gt,
+        isclose,
+        le,
+        lt,
+        maximum,
+        minimum,
+        mul,
+        ne,
+        pow,
+        remainder,
+        square,
+        sub,
+        where,
+    )
+    from hangsafe.ops.convert import channels_last, clone, contiguous_format, preserve_format
+    from hangsafe.ops.creation import (
+        arange,
+        as_tensor,
+        empty,
+        empty_like,
+        from_numpy,
+        full,
+        full_like,
+        ones,
+        ones_like,
+        rand,
+        rand_like,
+        randint,
+        randn,
+        randn_like,
+        randperm,
+        tensor,
+        zeros,
+        zeros_like,
+    )
+    from hangsafe.ops.functions import (
+        abs,
+        ceil,
+        cos,
+        exp,
+        floor,
+        isfinite,
+        isinf,
+        isnan,
+        log,
+        log1p,
+        neg,
+        reciprocal,
+        round,
+        rsqrt,
+        sigmoid,
+        sign,
+        sin,
+        sqrt,
+        tanh,
+    )
+    from hangsafe.ops.indexing import gather, index_select
+    from hangsafe.ops.interop import from_dlpack
+    from hangsafe.ops.products import matmul
+    from hangsafe.ops.reductions import all, amax, amin, any, argmax, argmin, max, mean, min, norm, std, sum, topk, var
+    from hangsafe.ops.shapes import (
+        cat,
+        chunk,
+        flatten,
+        flip,
+        narrow,
+        permute,
+        reshape,
+        split,
+        squeeze,
+        stack,
+        transpose,
+        unbind,
+        unsqueeze,
+    )
+    from hangsafe.recording import CaptureError
+    from hangsafe.runtime import expect_wait
+    from hangsafe.tensors import Tensor
+
+_MODULES = ("amp", "autograd", "cuda", "engine", "nn", "optim")
+_NAMES = {
+    "autocasting": "autocast",
+    "autograd.modes": "enable_grad is_grad_enabled no_grad set_grad_enabled",
+    "backends": "device manual_seed",
+    "capturing": "capture",
+    "dtypes": "bfloat16 float16 float32 float64 int8 int16 int32 int64 uint8",
+    "errors": "DeadlockError",
+    "ops.activations": "log_softmax relu softmax",
+    "ops.arithmetic": (
+        "add allclose clamp div eq equal ge gt isclose le lt maximum minimum mul ne pow remainder square sub where"
+    ),
+    "ops.convert": "channels_last clone contiguous_format preserve_format",
+    "ops.creation": (
+        "arange as_tensor empty empty_like from_numpy full full_like ones ones_like rand rand_like "
+        "randint randn randn_like randperm tensor zeros zeros_like"
+    ),
+    "ops.functions": (
+        "abs ceil cos exp floor isfinite isinf isnan log log1p neg reciprocal round rsqrt sigmoid sign sin sqrt tanh"
+    ),
+    "ops.indexing": "gather index_select",
+    "ops.interop": "from_dlpack",
+    "ops.products": "matmul",
+    "ops.reductions": "all amax amin any argmax argmin max mean min norm std sum topk var",
+    "ops.shapes": "cat chunk flatten flip narrow permute reshape split squeeze stack transpose unbind unsqueeze",
+    "recording": "CaptureError",
+    "runtime": "expect_wait",
+    "tensors": "Tensor",
+}
+_OTHER_TYPE_NAMES = {
+    "bool": "bool_",
+    "half": "float16",
+    "float": "float32",
+    "double": "float64",
+    "int": "int32",
+    "long": "int64",
+    "dtype": "DType",
+}
+_HOMES = {name: (module, name) for module, names in _NAMES.items() for name in names.split()}
+_HOMES |= {name: ("dtypes", original) for name, original in _OTHER_TYPE_NAMES.items()}
+
+
+def __dir__() -> list[str]:
+    return sorted([*_MODULES, *_HOMES])
+
+
+if not TYPE_CHECKING:  # so that a type checker still reports unknown names
+
+    def __getattr__(name: str) -> Any:
+        if name in _MODULES:
+            return importlib.import_module(f"hangsafe.{name}")
+        if name == "__version__":
+            return importlib.import_module("importlib.metadata").version("hangsafe")
+        if name not in _HOMES:
+            raise _unknown(name)
+        module, original = _HOMES[name]
+        value = globals()[name] = getattr(importlib.import_module(f"hangsafe.{module}"), original)
+        return value
+
+
+def _unknown(name: str) -> AttributeError:
+    message = f"module 'hangsafe' has no attribute {name!r}"
+    # `from hangsafe import submodule` also asks here first, and must stay cheap.
+    if name.startswith("_") or importlib.util.find_spec(f"hangsafe.{name}") is not None:
+        return AttributeError(message)
+    from hangsafe.settings import nearest
+
+    return AttributeError(f"{message}. Did you mean {nearest(name, __dir__())!r}?")

@@ -1,0 +1,67 @@
+"""Errors for misspelt keywords and options, and for arguments that are not tensors."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar, cast
+
+from hangsafe.settings import nearest
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# Reading one of these is the first thing that an op does with a tensor argument.
+_TENSOR_FIELDS = frozenset({"_array", "_pending", "_requires_grad", "shape", "dtype", "ndim"})
+
+
+def option(op: str, name: str, value: object, valid: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in valid:
+        choices = ", ".join(map(repr, valid))
+        raise ValueError(
+            f"{op}: got {name}={value!r}, expected one of {choices}. Did you mean {nearest(str(value), valid)!r}?"
+        )
+
+
+def unknown_keyword(op: str, name: str, valid: Collection[str]) -> TypeError:
+    advice = f"Did you mean {nearest(name, valid)!r}?" if valid else "It takes no keywords."
+    return TypeError(f"{op}: got an unknown keyword {name!r}. {advice}")
+
+
+def keywords(function: _Function) -> _Function:
+    """Explains a call that failed on an unknown keyword, or on something else in place of a tensor.
+
+    Nothing is checked until a call has failed.
+    """
+    op = function.__qualname__.removesuffix(".__init__")
+
+    @functools.wraps(function)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except TypeError:
+            _check_names(op, function, kwargs)
+            raise
+        except AttributeError as error:
+            if error.name in _TENSOR_FIELDS and _is_argument(error.obj, [*args, *kwargs.values()]):
+                raise TypeError(f"{op}: got {type(error.obj).__name__}, expected a hangsafe Tensor") from None
+            raise
+
+    return cast(_Function, checked)
+
+
+def _check_names(op: str, function: Callable[..., Any], given: Collection[str]) -> None:
+    parameters = inspect.signature(function).parameters.values()
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+        return
+    valid = [each.name for each in parameters if each.kind is not each.VAR_POSITIONAL and each.name != "self"]
+    for name in given:
+        if name not in valid:
+            raise unknown_keyword(op, name, valid) from None
+
+
+def _is_argument(value: object, arguments: Collection[object]) -> bool:
+    return any(
+        value is argument or (isinstance(argument, list | tuple) and any(value is item for item in argument))
+        for argument in arguments
+    )
