@@ -27,6 +27,8 @@ class Hang:
         self.waiters.sort(key=lambda node: (node.data.get("tid") != node.pid, -self.graph.waited(node)))
         order = {node: number for number, node in enumerate(self.graph.reach(self.waiters[:1]))}
         self.roots.sort(key=lambda node: order.get(node, len(order)))
+        if self.verdict == "slow":
+            self.roots.sort(key=lambda node: not node.excuse)
 
     @classmethod
     def found(cls, finding: Finding, graph: Graph) -> Hang:

@@ -42,6 +42,7 @@ class JobStatus:
 class _Incident:
     verdict: str
     cause: str
+    waiters: list[int]
     began: float
 
 
@@ -112,11 +113,11 @@ class JobWatch:
             source.add_to(graph)
         findings = {finding["key"]: finding for finding in self._judge.observe(graph.data())}
 
-        for key, incident in list(self._open.items()):
-            if key not in findings or findings[key]["verdict"] != incident.verdict:
-                del self._open[key]
-                if key not in findings or findings[key]["verdict"] == "slow":
-                    self._say_cleared(incident)
+        still_hung = {waiter for each in findings.values() if each["verdict"] != "slow" for waiter in each["waiters"]}
+        for key in self._open.keys() - findings.keys():
+            incident = self._open.pop(key)
+            if still_hung.isdisjoint(incident.waiters):  # else it has only become another incident
+                self._say_cleared(incident)
         for key, finding in findings.items():
             if key not in self._open:
                 self._open[key] = self._begin(finding, graph)
@@ -124,7 +125,9 @@ class JobWatch:
 
     def _begin(self, finding: Finding, graph: Graph) -> _Incident:
         hang = Hang.found(finding, graph)
-        incident = _Incident(hang.verdict, rule_for(hang).kind, began=time.monotonic() - hang.seconds)
+        incident = _Incident(
+            hang.verdict, rule_for(hang).kind, finding["waiters"], began=time.monotonic() - hang.seconds
+        )
         self._report_once(hang, over=False)
         if finding["victim"] and self._job.owned and self._settings.on_hang == "raise":
             self._raise_in(hang, finding["victim"])
