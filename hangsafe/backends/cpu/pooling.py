@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from functools import lru_cache
 
 import numpy as np
@@ -13,26 +12,13 @@ from hangsafe.array import Array
 from hangsafe.backends.cpu import taps
 from hangsafe.backends.cpu.array import Values, adopt_image, quiet, read_image
 from hangsafe.backends.interface import Backend, Window
+from hangsafe.backends.windows import pool_links
 from hangsafe.layout import Shape
-
-
-def _links(window: Window, side: int, inputs: int, outputs: int) -> Iterator[taps.Link]:
-    """Each window's members down (`side` 0) or across (1), weighted for an average."""
-    for output in range(outputs):
-        if window.kernel is None:
-            span = range(output * inputs // outputs, -(-(output + 1) * inputs // outputs))
-        else:
-            start = output * window.stride[side] - window.padding[side]
-            stop = min(start + window.kernel[side] * window.dilation[side], inputs + window.padding[side])
-            span = range(start, stop, window.dilation[side])
-        members = [position for position in span if 0 <= position < inputs]
-        for position in members:
-            yield output, position, 1 / len(span if window.count_include_pad else members)
 
 
 @lru_cache(maxsize=256)
 def _taps(window: Window, side: int, inputs: int, outputs: int, transpose: bool = False) -> list[taps.Tap]:
-    return taps.group(_links(window, side, inputs, outputs), transpose)
+    return taps.group(pool_links(window, side, inputs, outputs), transpose)
 
 
 def _max_along(images: Values, positions: Values, axis: int, size: int, window: Window) -> tuple[Values, Values]:

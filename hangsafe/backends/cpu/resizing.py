@@ -2,38 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from functools import lru_cache
-
-import numpy as np
 
 from hangsafe.array import Array
 from hangsafe.backends.cpu import taps
 from hangsafe.backends.cpu.array import adopt_image, quiet, read_image
 from hangsafe.backends.interface import Backend, Resize
+from hangsafe.backends.windows import resize_links
 from hangsafe.layout import Shape
-
-
-def _links(mode: Resize, scale: float, inputs: int, outputs: int) -> Iterator[taps.Link]:
-    last = inputs - 1
-    for output in range(outputs):
-        if mode == "nearest":
-            # In float32, so that a position on the edge of a pixel falls on the same side as in PyTorch.
-            yield output, min(int(np.float32(output) * np.float32(scale)), last), 1.0
-            continue
-        if mode == "bilinear_aligned":
-            position = output * last / max(outputs - 1, 1)
-        else:
-            position = max((output + 0.5) * scale - 0.5, 0.0)
-        before = min(int(position), last)
-        share = min(position - before, 1.0)
-        yield output, before, 1 - share
-        yield output, min(before + 1, last), share
 
 
 @lru_cache(maxsize=256)
 def _taps(mode: Resize, scale: float, inputs: int, outputs: int, transpose: bool = False) -> list[taps.Tap]:
-    return taps.group(_links(mode, scale, inputs, outputs), transpose)
+    return taps.group(resize_links(mode, scale, inputs, outputs), transpose)
 
 
 @quiet

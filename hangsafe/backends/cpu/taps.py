@@ -9,8 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hangsafe.backends.cpu.array import Values
-
-Link = tuple[int, int, float]  # output position, input position, weight
+from hangsafe.backends.windows import Link
 
 
 class Tap(NamedTuple):
