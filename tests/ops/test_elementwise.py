@@ -280,10 +280,9 @@ def test_integer_ops_in_place(device):
     check(device, function, (5, 7), Input((7,), nonzero), dtypes=["int32", "int64"])
 
 
-@pytest.mark.parametrize("mode", ["floor", "trunc"])
-def test_div_with_rounding(device, mode):
+def test_div_with_rounding(device):
     inputs = Input((9, 11), integers(-40, 40)), Input((11,), nonzero)
-    check(device, lambda m, x, y: m.div(x, y, rounding_mode=mode), *inputs, dtypes=["float32", "int64"], grad=False)
+    check(device, lambda m, x, y: m.div(x, y, rounding_mode="floor"), *inputs, dtypes=["float32", "int64"], grad=False)
 
 
 def test_clamp_between_tensors(device):

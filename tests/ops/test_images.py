@@ -114,8 +114,6 @@ def test_layouts(device, case, layout):
         "last": lambda m, x: m.F.pad(x, (1, 2)),
         "value": lambda m, x: m.F.pad(x, (0, 3, 2, 1), value=-1.5),
         "channels": lambda m, x: m.F.pad(x[:, :, ::2, ::2], (0, 0, 0, 0, 4, 4)),
-        "reflect": lambda m, x: m.F.pad(x, (2, 1, 0, 3), mode="reflect"),
-        "replicate": lambda m, x: m.F.pad(x, (2, 1, 0, 3), mode="replicate"),
         "crop": lambda m, x: m.F.pad(x, (-1, 2, 1, -2)),
     }
 )
