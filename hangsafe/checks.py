@@ -15,6 +15,12 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _TENSOR_FIELDS = frozenset({"_array", "_pending", "_requires_grad", "shape", "dtype", "ndim"})
 
 
+def type_name(value: object) -> str:
+    """Tells another library's Tensor from ours."""
+    kind = type(value)
+    return f"{kind.__module__}.{kind.__name__}" if kind.__name__ in ("Tensor", "Parameter") else kind.__name__
+
+
 def option(op: str, name: str, value: object, valid: Collection[str]) -> None:
     if not isinstance(value, str) or value not in valid:
         choices = ", ".join(map(repr, valid))
@@ -44,7 +50,7 @@ def keywords(function: _Function) -> _Function:
             raise
         except AttributeError as error:
             if error.name in _TENSOR_FIELDS and _is_argument(error.obj, [*args, *kwargs.values()]):
-                raise TypeError(f"{op}: got {type(error.obj).__name__}, expected a hangsafe Tensor") from None
+                raise TypeError(f"{op}: got {type_name(error.obj)}, expected a hangsafe Tensor") from None
             raise
 
     return cast(_Function, checked)

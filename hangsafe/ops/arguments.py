@@ -11,6 +11,7 @@ import numpy as np
 from hangsafe.array import Array
 from hangsafe.backends import device_of
 from hangsafe.backends.interface import Pair, Scalar
+from hangsafe.checks import type_name
 from hangsafe.dtypes import DType
 from hangsafe.layout import Shape
 
@@ -60,7 +61,7 @@ def scalar(op: str, value: object) -> Scalar:
         value = value.item()
     if not isinstance(value, int | float):
         advice = ". Convert it with hs.tensor()." if isinstance(value, np.ndarray | list) else ""
-        raise TypeError(f"{op}: got {type(value).__name__}, expected a number or a hangsafe Tensor{advice}")
+        raise TypeError(f"{op}: got {type_name(value)}, expected a number or a hangsafe Tensor{advice}")
     return value
 
 
