@@ -158,3 +158,11 @@ print(*calls)
     environment = {**os.environ, "HANGSAFE_FUSION": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
     printed = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True, timeout=100)
     assert printed.split() == [*FORWARD, "map:add", "map:relu"]
+
+
+def test_a_pushed_write_launches_first(device):
+    x, skip = images(device), images(device)
+    expected = torchvision_style(x, skip).clone()
+    out = torchvision_style(x, skip)
+    hs.engine.push(skip.zero_, writes=[skip], name="clear")
+    assert hs.equal(out, expected) and not skip.any()
