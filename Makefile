@@ -18,7 +18,7 @@ TEST_STAMP := .venv-test/installed-$(or $(TEST_CUDA),cpu)
 
 demo: $(DEMO_STAMP)
 	.venv/bin/hangsafe run -- .venv/bin/python examples/digits.py
-	.venv/bin/hangsafe run -- .venv/bin/python examples/stuck_var.py
+	.venv/bin/hangsafe run --on-hang kill -- .venv/bin/python examples/stuck_var.py; test $$? -eq 124
 
 test: $(TEST_STAMP)
 	PATH="$(CURDIR)/.venv-test/bin:$$PATH" .venv-test/bin/python -m pytest $(ARGS)

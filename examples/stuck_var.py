@@ -14,7 +14,8 @@ both_pushed = threading.Event()
 
 def decode():
     both_pushed.wait()  # stands in for the time that decoding takes
-    statistics.wait()  # the bug: "measure" writes these, and it cannot start until this op has ended
+    # "measure" writes the statistics, and it cannot start until this op has ended.
+    statistics.wait()  # the bug
 
 
 def measure():
@@ -27,5 +28,5 @@ hs.engine.push(measure, reads=[batch], writes=[statistics], name="measure")
 both_pushed.set()
 try:
     batch.wait()
-except hs.DeadlockError as error:
-    print(f"The job got a DeadlockError instead of hanging: {error.report['summary']}")
+except hs.DeadlockError:
+    print("The job got a DeadlockError instead of hanging.")
