@@ -7,7 +7,7 @@ its own in the same way. Times are nanoseconds of CLOCK_MONOTONIC, and durations
 
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypedDict, final, type_check_only
+from typing import Any, Literal, TypeAlias, TypedDict, final, type_check_only
 
 FORMAT_VERSION: int
 WAIT_BUCKETS: tuple[float, ...]
@@ -27,6 +27,8 @@ class WaitData(TypedDict):
     name: str
     site: _Site | None
     since_ns: int  # A wait that timed out and is retried at once keeps its start.
+    seconds: float  # Its age.
+    quiet_for: float  # Seconds without progress, as judged by the job's own watchdog thread.
     deadline_ns: int | None
     raisable: bool  # One of hangsafe's own waits, which can be made to raise DeadlockError.
 
@@ -118,7 +120,7 @@ class Snapshot(Status):
 class Solution(TypedDict):
     deadlocked: list[int]  # Every node that cannot finish, bystanders included.
     cores: list[list[int]]  # The causes of that: each a cycle, or one node that is gone.
-    roots: list[list[int]]  # Where edges end: each one node, or a cycle with no way out.
+    roots: list[list[int]]  # Where the edges from waiting threads end: each one node, or a cycle with no way out.
 
 @type_check_only
 class Finding(TypedDict):
@@ -172,8 +174,8 @@ class Judge:
         """Take the job's present graph, and return every open incident.
 
         Call it a few times a second while any wait is old. A deadlock needs two calls that show
-        the same versions. The other verdicts need `stall_after` of observation; a wait that is
-        already old is credited with up to half of that. A gap of over 2 s between calls counts
+        the same versions. The other verdicts need `stall_after` of observation; a wait's own
+        `quiet_for` counts for up to half of that. A gap of over 2 s between calls counts
         as 2 s. An incident has cleared when its key is no longer returned.
         """
     @property
@@ -196,7 +198,7 @@ def describe_label(label: int) -> tuple[str, str, int]:
 
 # Recording. A target is a Node, a Stream, or a thread's id.
 
-_Target = Node | Stream | int
+_Target: TypeAlias = Node | Stream | int
 
 def thread_id() -> int:
     """The calling thread's node id. Once the thread ends, an edge to it leads to a "gone" node."""
@@ -326,12 +328,12 @@ class Stream:
 
 def start(
     *,
-    directory: str,
+    directory: bytes,
     small: bool,
     stall_after: float,
     raise_deadlocks: bool,
-    watcher_lock: str,
-    reporter: Sequence[str],
+    watcher_lock: bytes,
+    reporter: Sequence[bytes],
 ) -> str:
     """Open the journal and start the watchdog thread. Returns why there is no file, or ""."""
 
@@ -341,7 +343,7 @@ def stop() -> None:
 
 @final
 class Var:
-    def __init__(self, name: str) -> None: ...
+    def __init__(self, name: str, /) -> None: ...
     @property
     def name(self) -> str: ...
     def wait(self, write: bool, timeout: float | None, /) -> bool:
@@ -349,22 +351,28 @@ class Var:
 
 @final
 class Op:
-    def claim(self) -> Any:
-        """Wait until an op with no pool is ready, start it here, and return its task."""
-    def hand_to(self, pool: Pool) -> None: ...
+    @property
+    def task(self) -> int: ...
+    @property
+    def ready(self) -> bool: ...
+    @property
+    def started(self) -> bool: ...
+    def claim(self) -> None:
+        """Wait until an op with no pool is ready, and start it on this thread."""
+    def hand_to(self, pool: Pool, /) -> None: ...
     def leave(self) -> None:
         """Its function has returned, on the thread that started it."""
     def finish(self) -> None: ...
-    @property
-    def ready(self) -> bool: ...
 
 @final
 class Pool:
-    def __init__(self, name: str, workers: int) -> None: ...
-    def take(self) -> tuple[Op, Any]:
-        """Make this thread a worker, wait for a ready op, start it, and return it and its task."""
+    def __init__(self, name: str, workers: int, /) -> None: ...
+    def take(self) -> Op:
+        """Make this thread a worker, wait for a ready op, and start it."""
 
 def push(
+    tasks: dict[int, Any],
+    key: int,
     task: object,
     name: str,
     reads: Sequence[Var],
@@ -374,7 +382,10 @@ def push(
     is_async: bool,
     site: int,
     /,
-) -> Op: ...
+) -> Op:
+    """Push an op whose `task` is `key`, and set `tasks[key]` before any worker can take it."""
+
+def inside_op() -> bool: ...
 def wait_all(timeout: float | None, exiting: bool, /) -> bool: ...
-def abandon() -> list[Any]:
-    """Drop every pending op. Returns the tasks of those that had not started."""
+def abandon() -> None:
+    """Finish every pending op, whether it has run or not."""

@@ -23,6 +23,7 @@ class Settings:
     capture: bool
     tuning: bool
     markers: bool
+    tf32: bool
     cache_dir: str
     journal_dir: str
     stall_after: float
@@ -110,6 +111,7 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     "capture": _switch,
     "tuning": _switch,
     "markers": _switch,
+    "tf32": _switch,
     "cache_dir": _path,
     "journal_dir": _path,
     "stall_after": _seconds,
@@ -136,6 +138,7 @@ def _defaults(environ: Mapping[str, str]) -> dict[str, object]:
         "capture": True,
         "tuning": True,
         "markers": True,
+        "tf32": True,
         "cache_dir": os.path.join(cache_home, "hangsafe"),
         "journal_dir": f"/dev/shm/hangsafe-{os.geteuid()}",
         "stall_after": 30.0,

@@ -1,0 +1,69 @@
+// What the bindings share. Everything here needs the GIL, which is also what orders the writers of Python's nodes.
+#pragma once
+
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "journal/reader.h"
+#include "journal/wait.h"
+
+namespace hangsafe::bindings {
+
+namespace py = pybind11;
+
+// Once the interpreter is finalising, CPython ends a daemon thread that asks for the GIL by unwinding its stack.
+// Destructors would then touch Python objects without the GIL, so such a thread is stopped here instead.
+template <typename Function>
+auto parked_at_exit(Function call) {
+  struct Guard {
+    bool returned = false;
+    ~Guard() {
+      while (!returned) ::pause();
+    }
+  } guard;
+  auto result = call();
+  guard.returned = true;
+  return result;
+}
+
+class WithoutGil {
+ public:
+  WithoutGil() : state_(PyEval_SaveThread()) {}
+  WithoutGil(const WithoutGil&) = delete;
+  ~WithoutGil() {
+    parked_at_exit([this] { return PyEval_RestoreThread(state_), 0; });
+  }
+
+ private:
+  PyThreadState* state_;
+};
+
+// Calls Python code, with at most one argument.
+py::object call_python(py::handle function, py::handle argument = {});
+
+// Runs pending signal handlers, and throws what they raise.
+void check_signals();
+
+// Any str as bytes, and any bytes as a str.
+std::string to_utf8(const py::str& text);
+py::str to_str(std::string_view text);
+
+// Both start the runtime if need be.
+journal::Journal& the_journal();
+journal::Thread& this_thread();
+
+// The user's line, entered in the journal.
+journal::Site here();
+
+// Makes sure that the journal can name a site, which may date from before a fork.
+journal::Site published(journal::Site site);
+
+py::dict snapshot_to_python(const journal::Snapshot& snapshot);
+
+void bind_sites(py::module_& module);
+void bind_recording(py::module_& module);
+void bind_streams(py::module_& module);
+void bind_watching(py::module_& module);
+void bind_engine(py::module_& module);
+
+}  // namespace hangsafe::bindings

@@ -1,0 +1,197 @@
+// Finds the user's line and interns it. Ids belong to the process, so they survive a fork; each journal learns of a
+// site when it is first used there.
+#include <map>
+#include <unordered_map>
+
+#include "bindings/python.h"
+
+#if PY_VERSION_HEX < 0x030b0000
+#include <frameobject.h>
+#endif
+
+namespace hangsafe::bindings {
+namespace {
+
+using journal::Site;
+
+// Programs that generate code or names must not grow these tables for ever.
+constexpr size_t kMostCodes = 1 << 15;
+constexpr size_t kMostSites = 1 << 18;
+
+enum class Owner { hangsafe, standard_library, package, user };
+
+struct Code {
+  py::object alive;  // So that its address is not reused.
+  Owner owner;
+  uint32_t file;
+  uint32_t function;
+  std::unordered_map<uint64_t, Site> sites;  // By name and instruction.
+};
+
+struct Text {
+  py::str text;
+  const journal::Journal* journal = nullptr;
+  uint32_t offset = 0;
+};
+
+struct Place {
+  journal::SiteEntry entry;  // With indices into the texts, not offsets.
+  const journal::Journal* journal = nullptr;
+};
+
+int instruction_of(PyFrameObject* frame) {
+#if PY_VERSION_HEX < 0x030b0000
+  return frame->f_lasti;
+#else
+  return PyFrame_GetLasti(frame);
+#endif
+}
+
+std::string directory_of(const char* module) {
+  const py::object file = py::getattr(py::module_::import(module), "__file__", py::none());
+  if (file.is_none()) return "<none>";
+  const std::string path = to_utf8(file);
+  return path.substr(0, path.rfind('/') + 1);
+}
+
+// Making a frame object can start the garbage collector, and so any Python code, which may come back here. Nothing
+// below keeps a reference into a table across such a call.
+class SiteTable {
+ public:
+  SiteTable() : own_(directory_of("hangsafe")), standard_(directory_of("os")) {
+    intern_text(py::str(""));
+    const uint32_t unknown = intern_text(py::str("<unknown>"));
+    places_.assign(2, Place{{0, 0, unknown, unknown}});
+  }
+
+  uint32_t intern_text(const py::str& text) {
+    if (PyObject* known = PyDict_GetItem(text_ids_.ptr(), text.ptr())) return PyLong_AsLong(known);
+    if (texts_.size() >= kMostSites) return 0;
+    texts_.push_back({text});
+    const auto id = static_cast<uint32_t>(texts_.size() - 1);
+    text_ids_[text] = id;
+    return id;
+  }
+
+  Site current(uint32_t name) {
+    const py::object frame = user_frame();
+    if (!frame) return intern_place({0, name, places_[kUnknown].entry.file, places_[kUnknown].entry.function});
+    auto* raw = reinterpret_cast<PyFrameObject*>(frame.ptr());
+    Code& code = code_of(raw);
+    Site& site = code.sites[uint64_t{name} << 32 | static_cast<uint32_t>(instruction_of(raw))];
+    if (!site) {
+      const auto line = static_cast<uint32_t>(std::max(PyFrame_GetLineNumber(raw), 0));
+      site = intern_place({line, name, code.file, code.function});
+    }
+    return site;
+  }
+
+  void publish(Site site, journal::Journal& journal) {
+    Place& place = at(site);
+    if (place.journal == &journal) return;
+    place.journal = &journal;
+    const journal::SiteEntry entry = place.entry;
+    auto offset = [&](uint32_t id) {
+      if (texts_[id].journal != &journal) {
+        const uint32_t added = journal.add_string(to_utf8(py::str(texts_[id].text)));
+        texts_[id].journal = &journal;
+        texts_[id].offset = added;
+      }
+      return texts_[id].offset;
+    };
+    journal.add_site(site, {entry.line, offset(entry.name), offset(entry.file), offset(entry.function)});
+  }
+
+  Place& at(Site site) {
+    if (site == 0 || site >= places_.size()) throw py::value_error(std::to_string(site) + " is not a label");
+    return places_[site];
+  }
+
+  py::str text(uint32_t id) const { return texts_[id].text; }
+
+ private:
+  static constexpr Site kUnknown = 1;
+
+  Site intern_place(const journal::SiteEntry& entry) {
+    const std::tuple key(entry.line, entry.name, entry.file, entry.function);
+    if (const auto known = place_ids_.find(key); known != place_ids_.end()) return known->second;
+    if (places_.size() >= kMostSites) return kUnknown;
+    places_.push_back({entry});
+    return place_ids_[key] = static_cast<Site>(places_.size() - 1);
+  }
+
+  Owner owner_of(const std::string& file) const {
+    if (file.starts_with(own_)) return Owner::hangsafe;
+    if (file.find("/site-packages/") != file.npos || file.find("/dist-packages/") != file.npos) return Owner::package;
+    return file.starts_with(standard_) || file.starts_with("<frozen ") ? Owner::standard_library : Owner::user;
+  }
+
+  Code& code_of(PyFrameObject* frame) {
+    PyCodeObject* raw = PyFrame_GetCode(frame);
+    const auto object = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(raw));
+    if (const auto known = codes_.find(raw); known != codes_.end()) return known->second;
+    if (codes_.size() >= kMostCodes) std::exchange(codes_, {});
+    const auto file = py::reinterpret_borrow<py::str>(raw->co_filename);
+    const auto function = py::reinterpret_borrow<py::str>(raw->co_name);
+    Code code{object, owner_of(to_utf8(file)), intern_text(file), intern_text(function), {}};
+    return codes_.try_emplace(raw, std::move(code)).first->second;
+  }
+
+  py::object user_frame() {
+    py::object best;
+    Owner best_owner = Owner::hangsafe;
+    auto frame = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
+    while (frame) {
+      auto* raw = reinterpret_cast<PyFrameObject*>(frame.ptr());
+      const Owner owner = code_of(raw).owner;
+      if (owner == Owner::user) return frame;
+      if (!best || owner > best_owner) {
+        best = frame;
+        best_owner = owner;
+      }
+      frame = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetBack(raw)));
+    }
+    return best;
+  }
+
+  std::string own_;
+  std::string standard_;
+  std::unordered_map<PyCodeObject*, Code> codes_;
+  py::dict text_ids_;
+  std::vector<Text> texts_;
+  std::map<std::tuple<uint32_t, uint32_t, uint32_t, uint32_t>, Site> place_ids_;
+  std::vector<Place> places_;
+};
+
+SiteTable* site_table = nullptr;  // Never freed, as it holds Python objects.
+
+}  // namespace
+
+Site published(Site site) {
+  if (site) site_table->publish(site, the_journal());
+  return site;
+}
+
+Site here() {
+  return published(site_table->current(0));
+}
+
+void bind_sites(py::module_& module) {
+  site_table = new SiteTable;
+  module.def("user_site", [] {
+    const journal::SiteEntry entry = site_table->at(site_table->current(0)).entry;
+    return py::make_tuple(site_table->text(entry.file), entry.line, site_table->text(entry.function));
+  });
+  module.def(
+      "label", [](const py::str& name) { return published(site_table->current(site_table->intern_text(name))); },
+      py::arg("name"));
+  module.def(
+      "describe_label",
+      [](Site label) {
+        const journal::SiteEntry entry = site_table->at(label).entry;
+        return py::make_tuple(site_table->text(entry.name), site_table->text(entry.file), entry.line);
+      },
+      py::arg("label"));
+}
+
+}  // namespace hangsafe::bindings

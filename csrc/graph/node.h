@@ -1,0 +1,49 @@
+// The wait graph's one kind of node. Threads, vars, ops, pools, locks, streams and ranks all look like this.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+namespace hangsafe::graph {
+
+using Id = uint64_t;
+
+enum class Mode : uint8_t {
+  all,   // Finishes once all of its targets have.
+  any,   // Finishes once one of its targets has.
+  gone,  // Never finishes.
+};
+
+// Why a root blocker that shows no progress is slow rather than stalled.
+enum class Excuse : uint8_t { none, work, sleep, terminal };
+
+struct Waiting {
+  uint64_t serial = 0;
+  int64_t since_ns = 0;  // Compared only for equality and order, so hosts need no common clock.
+  double seconds = 0;
+  double quiet_for = 0;  // As judged by the job's own watchdog thread.
+  bool raisable = false;
+  bool exiting = false;  // The interpreter's last wait, which gives up sooner.
+};
+
+struct Node {
+  // The solver reads these. A target that is not in the graph has finished.
+  Id id = 0;
+  std::vector<Id> targets;
+  Mode mode = Mode::all;
+  bool provable = true;  // False if the node may finish without its targets.
+
+  // The judge reads these too.
+  uint64_t version = 0;
+  uint64_t progress = 0;
+  uint64_t activity = 0;
+  std::optional<Waiting> wait;
+  bool thread = false;
+  bool worker = false;
+  bool idle = false;
+  Excuse excuse = Excuse::none;
+  double expected_for = 0;
+};
+
+}  // namespace hangsafe::graph

@@ -1,0 +1,47 @@
+"""The exception that a proven deadlock raises."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from hangsafe._native import Snapshot
+
+
+class DeadlockError(RuntimeError):
+    """This wait could never have ended. `report` is the incident's report, without stacks."""
+
+    def __init__(self, message: str, report: dict[str, Any] | None = None) -> None:
+        super().__init__(message)
+        self.report = report if report is not None else _bare_report(message)
+
+
+def _bare_report(summary: str) -> dict[str, Any]:
+    return {
+        "version": 1,
+        "verdict": "deadlock",
+        "summary": summary,
+        "cause": {"kind": "unknown", "hint": "", "sites": []},
+        "chain": [],
+        "threads": [],
+        "environment": {},
+    }
+
+
+def from_snapshot(frozen: Snapshot | None) -> DeadlockError:
+    """The error for a wait that the watchdog failed. The native module calls this in the victim's thread."""
+    plain = "this wait is part of a deadlock"
+    if frozen is None or frozen["incident"] is None:
+        return DeadlockError(plain)
+    if frozen["incident"]["message"]:
+        # A watcher proved it, from more than this process's journal shows.
+        return DeadlockError(frozen["incident"]["message"])
+    try:
+        from hangsafe import diagnosis
+
+        report = diagnosis.deadlock_report(frozen)
+        return DeadlockError(diagnosis.render(report), report)
+    except Exception as cause:  # The victim must get its DeadlockError whatever becomes of the explanation.
+        error = DeadlockError(plain)
+        error.__cause__ = cause
+        return error
