@@ -12,6 +12,7 @@ import time
 import numpy as np
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
+from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
 import hangsafe as hs
@@ -34,6 +35,7 @@ def main():
     args = parser.parse_args()
     device = args.device or ("cuda" if hs.cuda.is_available() else "cpu")
     hs.manual_seed(args.seed)
+    threadpool_limits(1)  # on matrices this small, BLAS threads only get in the way of a busy machine
 
     digits = load_digits()
     images = (digits.images[:, None] / 16).astype(np.float32)

@@ -9,6 +9,7 @@ import pytest
 
 
 def pytest_configure(config):
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # BLAS threads spin, which slows small tests on a busy machine
     # Set before anything starts the engine, and inherited by the jobs that tests launch. A GPU can write its markers
     # only into a journal that is in memory.
     scratch = Path(tempfile.mkdtemp(prefix="hangsafe-tests-", dir="/dev/shm"))
