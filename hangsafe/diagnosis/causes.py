@@ -9,7 +9,7 @@ from .blame import sites_for
 from .graph import Node
 from .hang import Hang
 from .report import Cause
-from .vocabulary import awaited, doing, duration, label, listed
+from .vocabulary import awaited, doing, duration, label, listed, relation
 
 
 @dataclass(frozen=True)
@@ -34,12 +34,17 @@ def _excused_by(excuse: str) -> Callable[[Hang], bool]:
     return lambda hang: hang.verdict == "slow" and hang.roots[0].excuse == excuse
 
 
+def _is_long_sleep(hang: Hang) -> bool:
+    """In a chain of ops that each sleep a little, the sleep that happens to be going on explains nothing."""
+    return _excused_by("sleep")(hang) and (hang.quiet_for or 0) > hang.seconds / 4
+
+
 def _is_lock_order(hang: Hang) -> bool:
     only_locks = all(root.kind in ("thread", "lock") for root in hang.roots)
     return hang.is_cycle and only_locks and len(_roots(hang, "lock")) > 1
 
 
-_ROOT = "The root blocker is {root}, which {doing}{at}."
+_ROOT = "The root blocker is {root}{at}, which {doing}."
 _STALL = _ROOT[:-1] + "; no progress was seen, though a poll that would have ended looks the same."
 _CYCLE = "The waits form a cycle: {cycle}."
 _IF_EXPECTED = " If the wait is expected, wrap it in `with hs.expect_wait(...)`."
@@ -47,7 +52,12 @@ _IF_EXPECTED = " If the wait is expected, wrap it in `with hs.expect_wait(...)`.
 # The first row that applies is the cause.
 CAUSES = [
     Rule("terminal-input", _excused_by("terminal"), _ROOT, "answer the prompt."),
-    Rule("long-sleep", _excused_by("sleep"), _ROOT, "shorten the sleep, or let it end." + _IF_EXPECTED),
+    Rule(
+        "long-sleep",
+        _is_long_sleep,
+        "The root blocker is {root}{at}, in one long sleep.",
+        "shorten the sleep, or let it end." + _IF_EXPECTED,
+    ),
     Rule(
         "long-work",
         lambda hang: hang.verdict == "slow",
@@ -106,7 +116,9 @@ def explain(hang: Hang) -> tuple[str, Cause]:
     """The summary and the cause."""
     rule, words = rule_for(hang), _words(hang)
     waiter = hang.waiters[0]
-    waits = "waits for ever" if hang.verdict == "deadlock" else f"has waited {duration(hang.graph.waited(waiter))}"
+    waits = (
+        "is deadlocked waiting" if hang.verdict == "deadlock" else f"has waited {duration(hang.graph.waited(waiter))}"
+    )
     opening = f"{label(waiter)} {waits} for {awaited(hang.graph, waiter)}{_at(waiter)}."
     cause = Cause(rule.kind, rule.hint.format_map(words), [site.quoted() for site in sites_for(hang)])
     return f"{opening} {rule.explanation.format_map(words)}", cause
@@ -130,18 +142,31 @@ def _in_role(hang: Hang, node: Node) -> str:
     return f"{label(op)} on {label(node)}" if op else label(node)
 
 
+def _cycle(hang: Hang) -> str:
+    """Threads that wait for the same at the same line share a clause."""
+    alike: dict[tuple[str, object], list[Node]] = {}
+    for thread in _roots(hang, "thread"):
+        alike.setdefault((awaited(hang.graph, thread), thread.site), []).append(thread)
+    clauses = [
+        f"{_in_role(hang, first)} {f'and {len(rest)} more wait' if rest else 'waits'} for {what}"
+        for (what, _), (first, *rest) in alike.items()
+    ]
+    for op in _roots(hang, "op"):
+        earlier = [node for node in hang.graph.blockers(op) if node.kind == "op"]
+        clauses += [f"{label(op)} {relation(op, node).phrase} {label(node)}" for node in earlier[:1]]
+    return listed(clauses or [label(node) for node in hang.roots])
+
+
 def _words(hang: Hang) -> dict[str, object]:
     root, sites = hang.roots[0], sites_for(hang)
-    threads, locks = _roots(hang, "thread"), _roots(hang, "lock")
+    locks = _roots(hang, "lock")
     holders = [holder for lock in locks for holder in hang.graph.blockers(lock)]
-    cycle = [f"{_in_role(hang, thread)} waits for {awaited(hang.graph, thread)}" for thread in threads[:4]]
-    cycle += [label(thread) for thread in threads[4:]]
     return {
         "root": _in_role(hang, root),
         "doing": doing(hang.graph, root, hang.verdict),
         "at": _at(root),
         "site": sites[0] if sites else "the top of its stack",
-        "cycle": listed(cycle or [label(node) for node in hang.roots]),
+        "cycle": _cycle(hang),
         "locks": listed([label(lock) for lock in locks]),
         "pools": listed([label(pool) for pool in _roots(hang, "pool")]),
         "holder_site": next((holder.site for holder in holders if holder.site), "the line above"),

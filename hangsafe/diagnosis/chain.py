@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from itertools import groupby
+
 from .blame import at_fault
 from .graph import Node
 from .hang import Hang
@@ -17,7 +19,7 @@ def chain_for(hang: Hang) -> list[Link]:
     tree = _Tree(hang)
     for waiter in hang.waiters[:MAX_WAITERS]:
         tree.grow(waiter)
-    links = shortened(tree.links, MAX_LINKS)
+    links = shortened(_without_repeats(tree.links), MAX_LINKS)
     for link in links:
         link.site = link.site and link.site.quoted()
     return links
@@ -32,6 +34,15 @@ def shortened(links: list[Link], limit: int) -> list[Link]:
     if len(links) > limit:
         links = [*links[: limit - 1], _gap(links[limit - 1 :])]
     return links
+
+
+def _without_repeats(links: list[Link]) -> list[Link]:
+    """A loop that pushes one op after another gives the same line many times."""
+    kept = []
+    for _, run in groupby(links, key=lambda link: (link.text, link.site)):
+        first, *repeats = run
+        kept += [first, _gap(repeats)] if len(repeats) > 1 else [first, *repeats]
+    return kept
 
 
 def _gap(links: list[Link]) -> Link:
@@ -73,21 +84,28 @@ class _Tree:
         subject += f" is {words.phrase}" if words.clause else f" {words.phrase}"
         if node.wait and node.wait["kind"] in WAITS:
             self._add(depth, f"{subject} {awaited(graph, node)}", [node], node)
-            return targets
+            return self._unlike(targets)
         if len(targets) > 1:
             self._add(depth, f"{subject} {listed([self._name(target) for target in targets], 2)}", [node], node)
-            return targets
+            return self._unlike(targets)
 
         parties = [node, targets[0]]
         text = f"{subject} {self._name(targets[0])}"
         onward = self._next.get(targets[0], [])
-        quoted = node
         if len(onward) == 1 and (words := relation(targets[0], onward[0])).clause:
             text += f", {words.phrase} {self._name(onward[0])}"
             parties.append(onward[0])
-            quoted = targets[0] if targets[0].site and not node.wait else node
-        self._add(depth, text, parties, quoted)
+        # A var has no line of its own, so show its op's.
+        self._add(depth, text, parties, targets[0] if targets[0].kind == "op" and not node.site else node)
         return parties[-1:]
+
+    def _unlike(self, nodes: list[Node]) -> list[Node]:
+        """Of those at one line, such as a pool's workers, one stands for all: if it can, one already told."""
+        first_at: dict[object, Node] = {}
+        for node in sorted(nodes, key=lambda node: node not in self._told):
+            if first_at.setdefault((node.kind, node.site) if node.site else node, node) is not node:
+                self._told.add(node)
+        return list(first_at.values())
 
     def _add(self, depth: int, text: str, parties: list[Node], quoted: Node) -> None:
         site = quoted.site or quoted.taken_at(parties[-1])

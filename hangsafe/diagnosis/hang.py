@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -58,10 +59,19 @@ class Hang:
         return max(map(self.graph.waited, self.waiters))
 
     @property
-    def identity(self) -> frozenset[tuple[int, int]]:
-        """The same in any snapshot of one deadlock, whoever else has come to wait behind it."""
+    def identity(self) -> Hashable | None:
+        """Equal for hangs that should share one report. None for a stall, which may clear and then come back."""
+        if self.verdict == "slow":
+            return self.waiters[0].site  # a loop of long steps
+        if self.verdict == "stalled":
+            return next((node.id for node in self.waiters if _is_exiting(node)), None)  # seen both live and frozen
+        # So is a deadlock, and others may have come to wait behind it in between.
         waiting = [root for root in self.roots if root.wait] or self.roots
         return frozenset((root.id, root.wait["serial"] if root.wait else 0) for root in waiting)
+
+
+def _is_exiting(node: Node) -> bool:
+    return node.wait is not None and node.wait["kind"] == "exit"
 
 
 def frozen_hangs(snapshot: Snapshot) -> list[Hang]:
@@ -70,7 +80,7 @@ def frozen_hangs(snapshot: Snapshot) -> list[Hang]:
     graph.add(snapshot["pid"], snapshot["nodes"])
     solution, incident = _native.solve(snapshot["nodes"]), snapshot["incident"]
     if incident and incident["verdict"] == "stalled":
-        exiting = [node for node in graph.nodes.values() if node.wait and node.wait["kind"] == "exit"]
+        exiting = [node for node in graph.nodes.values() if _is_exiting(node)]
         reached = graph.reach(exiting)
         roots = [root for ids in solution["roots"] for root in graph.find(ids) if root in reached]
         return [Hang("stalled", graph, exiting, roots)] if roots else []

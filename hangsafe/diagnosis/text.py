@@ -11,8 +11,9 @@ from .vocabulary import duration, listed
 
 WIDTH = 120
 SCREEN_LINKS = 12
-MAX_INDENT = 6
-MAX_TEXT_COLUMN = 72
+MAX_INDENT = 8
+MAX_TEXT_COLUMN = 64
+MIN_CODE_COLUMN = 12
 
 _TIMING = {"deadlock": "proven after {}", "stalled": "no progress for {}", "slow": "waiting for {}"}
 
@@ -86,9 +87,13 @@ def _chain(links: list[Link]) -> list[str]:
     for link, text, place in zip(links, texts, places, strict=True):
         line = f"  {text:{text_width}}   {place:{place_width}}   "
         code = printable(link.site.code if link.site else "")
-        room = max(WIDTH - len(line), 30)
-        lines.append((line + (code if len(code) <= room else code[: room - 1] + "…")).rstrip())
+        room = WIDTH - len(line)
+        lines.append((line + _cut(code, room) if room >= MIN_CODE_COLUMN else line).rstrip())
     return lines
+
+
+def _cut(text: str, room: int) -> str:
+    return text if len(text) <= room else text[: room - 1] + "…"
 
 
 def _stack(stack: Stack) -> list[str]:
@@ -102,7 +107,7 @@ def _stack(stack: Stack) -> list[str]:
 
 def _frame(frame: Frame) -> str:
     if frame.native:
-        return f"  {frame.function} [{frame.file.rpartition('/')[2]}]"
+        return f"  {_cut(frame.function, MAX_TEXT_COLUMN)} [{frame.file.rpartition('/')[2]}]"
     return f"{frame.function} ({frame.file}:{frame.line})"
 
 

@@ -38,7 +38,7 @@ WAITS = {
 # What a root blocker is doing, by its excuse or else its state.
 DOINGS = {
     "work": "is working",
-    "sleep": "is in one long sleep",
+    "sleep": "is sleeping",
     "terminal": "is waiting for input at the terminal",
     "awaiting-done": "has not called done()",
 }

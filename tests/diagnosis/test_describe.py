@@ -47,7 +47,8 @@ def test_a_starved_pool():
         ]
     report = deadlock(nodes)
     assert (report.cause.kind, lines(report)) == ("pool-starved", [8, 7])
-    assert 'Every worker of pool "cpu"' in report.summary
+    assert 'Every worker of pool "cpu"' in report.summary and "and 1 more wait for" in report.summary
+    assert [link.text for link in report.chain].count('op "inner" needs a free worker of pool "cpu"') == 1
 
 
 def test_a_dead_holder_is_blamed_where_it_took_the_lock():
@@ -66,7 +67,7 @@ def test_a_completion_that_never_came():
     op = node(3, "op", "fetch", line=12, state="awaiting-done")
     report = stall([waiting(1, "MainThread", [2], 13), node(2, "var", "batch", [3]), op])
     assert (report.cause.kind, lines(report)) == ("completion-missing", [12])
-    assert 'op "fetch", which has not called done()' in report.summary
+    assert 'op "fetch" (pushed at train.py:12), which has not called done()' in report.summary
     assert "looks the same" in report.summary
 
 
@@ -89,6 +90,12 @@ def test_a_long_chain_keeps_both_ends_and_fits_a_screen():
     assert len(report.chain) <= 200 and sum(link.omitted or 1 for link in report.chain) == 20_000
     assert len(text.splitlines()) <= 24
     assert "MainThread waits" in text and 'op "first" is not moving' in text
+
+
+def test_repeated_lines_are_folded():
+    ops = [node(number, "op", "step", [number + 1], 5) for number in range(2, 50)]
+    report = stall([waiting(1, "MainThread", [2], 9), *ops, node(50, "op", "first", line=3)])
+    assert [link.omitted for link in report.chain] == [0, 0, 46, 0, 0]
 
 
 def test_the_error_describes_the_victims_own_deadlock():

@@ -24,9 +24,9 @@ def test_the_short_text():
     assert brief(report, "my reports/1.json") == (
         "hangsafe: DEADLOCK in train.py (pid 4121), proven after 0.04 s\n"
         "\n"
-        '  MainThread waits for ever for var "batch" at train.py:52. The waits form a cycle: MainThread waits for var '
-        '"batch" and\n'
-        '  op "decode" on cpu-0 waits for lock "stats".\n'
+        '  MainThread is deadlocked waiting for var "batch" at train.py:52. The waits form a cycle: '
+        "MainThread waits for var\n"
+        '  "batch" and op "decode" on cpu-0 waits for lock "stats".\n'
         "\n"
         '  MainThread holds lock "stats" and waits for var "batch"     train.py:52\n'
         '  └─ var "batch" is in use by op "decode", running on cpu-0   train.py:47\n'

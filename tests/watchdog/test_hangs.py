@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import stat
 import subprocess
 
@@ -255,3 +256,30 @@ def test_a_job_whose_watcher_is_killed_reports_for_itself(tmp_path):
         job.wait()
         job.send()
         assert job.wait_for_report("stalled")["cause"]["kind"] == "op-stalled"
+
+
+def test_an_op_that_holds_up_the_exit_is_reported_once(tmp_path):
+    job = run(tmp_path, PRELUDE + "\n    hs.engine.push(threading.Event().wait)", watch=[QUICK])
+    (report,) = job.reports
+    assert "interpreter exit" in report["summary"]
+    assert blamed_lines(report) == {job.line("hs.engine.push")}
+
+
+def test_a_stall_in_a_child_process_and_then_its_death(tmp_path):
+    source = """
+    import multiprocessing
+    def load():
+        hs.engine.push(threading.Event().wait, writes=[batch], name="decode")
+        batch.wait()
+    child = multiprocessing.get_context("fork").Process(target=load)
+    child.start()
+    print(child.pid)
+    sys.stdin.readline()
+    """
+    with Job(tmp_path, PRELUDE + source, watch=[QUICK, LISTEN]) as job:
+        report, child = job.wait_for_report("stalled"), int(job.stdout)
+        assert (report["job"]["pid"], blamed_lines(report)) == (child, {job.line("hs.engine.push")})
+        assert len({thread["pid"] for stack in report["threads"] for thread in stack["threads"]}) == 2
+        os.kill(child, signal.SIGKILL)
+        job.until(lambda: job.metric("hangsafe_process_up", pid=str(child)) == job.metric("hangsafe_hung") == 0)
+        assert len(job.reports) == 1

@@ -62,7 +62,8 @@ def _remove_abandoned(parent: Path) -> None:
         with contextlib.suppress(OSError):
             status = folder.lstat()
             ours = stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid()
-            if ours and time.time() - status.st_mtime > KEEP_DEAD_S and (lock := try_lock(folder / LOCK_NAME)):
+            old = time.time() - status.st_mtime > KEEP_DEAD_S
+            if ours and old and (folder / LOCK_NAME).exists() and (lock := try_lock(folder / LOCK_NAME)):
                 _remove(folder)
                 os.close(lock)
 
@@ -79,6 +80,8 @@ def _remove_dead_journals(folder: Path) -> None:
 
 def _remove(folder: Path) -> None:
     _remove_dead_journals(folder)
+    if _journals_in(folder):
+        return
     with contextlib.suppress(OSError):
         (folder / LOCK_NAME).unlink()
         folder.rmdir()

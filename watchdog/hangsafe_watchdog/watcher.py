@@ -94,14 +94,14 @@ class JobWatch:
         return JobStatus(self._job.name, self._job.process.pid, processes, hung, self._counts.copy())
 
     def _read_frozen(self) -> bool:
-        deadlocked = False
+        fatal = False
         for journal in self._journals:
             for snapshot in journal.frozen_incidents(remove=self._job.owned):
                 raised = bool(snapshot["incident"] and snapshot["incident"]["victim"])
                 for hang in frozen_hangs(snapshot):
                     self._report_once(hang, over=raised or not journal.alive)
-                    deadlocked |= hang.verdict == "deadlock"
-        return deadlocked
+                    fatal |= self._is_fatal(hang.verdict, hang.seconds)
+        return fatal
 
     def _judge_graph(self) -> bool:
         # Early enough for the judge to have seen most of a wait by the time that it is overdue.
@@ -121,7 +121,7 @@ class JobWatch:
         for key, finding in findings.items():
             if key not in self._open:
                 self._open[key] = self._begin(finding, graph)
-        return any(map(self._is_fatal, findings.values()))
+        return any(self._is_fatal(each["verdict"], each["quiet_for"]) for each in findings.values())
 
     def _begin(self, finding: Finding, graph: Graph) -> _Incident:
         hang = Hang.found(finding, graph)
@@ -143,21 +143,18 @@ class JobWatch:
                 journal.reader.fail_wait(serial, explain(hang)[0])
 
     def _report_once(self, hang: Hang, over: bool) -> None:
-        cause = rule_for(hang).kind
-        # A deadlock shows both frozen and live. A loop of long steps is slow at the same line again and again.
-        identity = {"deadlock": hang.identity, "slow": (cause, hang.waiters[0].site)}.get(hang.verdict)
+        identity = hang.identity
         if identity in self._reported:
             return
         if identity:
             self._reported.append(identity)
-        self._counts[hang.verdict, cause] += 1
+        self._counts[hang.verdict, rule_for(hang).kind] += 1
         if self._job.owned:
             processes = [journal.process for journal in self._journals if journal.process]
             publish(hang, self._job, processes, self._settings.report_dir, over)
 
-    def _is_fatal(self, finding: Finding) -> bool:
-        overdue = finding["verdict"] == "stalled" and finding["quiet_for"] >= self._settings.kill_after
-        return overdue or finding["verdict"] == "deadlock"
+    def _is_fatal(self, verdict: str, quiet_for: float) -> bool:
+        return verdict == "deadlock" or (verdict == "stalled" and quiet_for >= self._settings.kill_after)
 
     def _say_cleared(self, incident: _Incident) -> None:
         if incident.verdict != "slow" and self._job.owned and any(journal.alive for journal in self._journals):

@@ -64,9 +64,9 @@ def _supervise(job: Job, supervisor: Supervisor, watcher: Watcher, folder: RunFo
     while True:
         exit_code = supervisor.wait(watcher.interval)
         doomed = watcher.look([job])  # after the exit too: the job may have left an incident behind
-        if exit_code is not None:
-            return exit_code
         if not doomed:
+            if exit_code is not None:
+                return exit_code
             continue
         survivors = job.end()
         supervisor.wait(0)
