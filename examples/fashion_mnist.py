@@ -202,6 +202,8 @@ def main():
     parser.add_argument("--compare", action="store_true", help="then time a step beside PyTorch eager")
     args = parser.parse_args()
 
+    if args.device == "cuda" and not hs.cuda.is_available():
+        sys.exit("no GPU is available: it needs the cuda12 or cuda13 extra. For a small try: --device cpu --limit 1000")
     torch = import_torch(args.device) if args.compare else None
     hs.manual_seed(args.seed)
     train(args)

@@ -49,7 +49,8 @@ class Module:
     _pre_hooks: tuple[RemovableHandle, ...] = ()
     _hooks: tuple[RemovableHandle, ...] = ()
 
-    forward: Callable[..., Any]
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} was called, but it does not define forward()")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if thread.recording is not None:

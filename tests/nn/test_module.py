@@ -173,6 +173,8 @@ def test_containers_name_bad_input():
         nn.Sequential(nn.ReLU)
     with pytest.raises(IndexError, match="index 1 .* 1 modules"):
         nn.Sequential(nn.ReLU())[1]
+    with pytest.raises(NotImplementedError, match="ModuleList .* forward"):
+        nn.ModuleList([nn.ReLU()])(1)
     with pytest.raises(KeyError, match="keys"):
         nn.ModuleDict({"keys": nn.ReLU()})
 
