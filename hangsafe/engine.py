@@ -233,6 +233,7 @@ class _State:
 
 
 _MOST_UNSEEN = 16  # Each keeps its op's frames alive.
+_LONGEST_EXIT = 600  # Seconds. An op that spins for ever looks like one that works.
 _keys = itertools.count()
 _state = _State()
 _inherited_states: list[_State] = []
@@ -310,8 +311,11 @@ def _run(op: _native.Op) -> None:
 
 
 def _work(state: _State, workers: _native.Pool) -> None:
-    while state is _state:  # If an op forks and returns in the child, the child has nothing more to do.
+    while state is _state:
         _run(workers.take())
+    # An op has forked and returned in the child, which has nothing more to do.
+    runtime.finish_child()
+    os._exit(0)
 
 
 def _workers_of(pool: Pool | None) -> _native.Pool | None:
@@ -341,7 +345,7 @@ def _finish_at_exit() -> None:
         return
     try:
         if getattr(sys, "last_type", None) is not KeyboardInterrupt:
-            _native.wait_all(settings.current().kill_after, True)
+            _native.wait_all(max(settings.current().kill_after, _LONGEST_EXIT), True)
     except (DeadlockError, KeyboardInterrupt):
         pass  # The watchdog or the user has given up on them.
     _state.exiting = True

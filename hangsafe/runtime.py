@@ -44,7 +44,7 @@ def start() -> None:
         # Such a child may end with os._exit, which runs neither Python's exit handlers nor C's.
         from multiprocessing import util
 
-        util.Finalize(None, _exit_child, exitpriority=-100)
+        util.Finalize(None, finish_child, exitpriority=-100)
 
 
 def expect_wait(label: str, seconds: float) -> _native.Span:
@@ -72,6 +72,13 @@ def at_exit(step: Callable[[], None]) -> None:
     atexit.register(step)
 
 
+def finish_child() -> None:
+    """Do what exit handlers would, in a child that is about to call os._exit."""
+    for step in reversed(_exit_steps):
+        step()
+    _native.stop()
+
+
 def warn(message: str) -> None:
     if sys.stderr is not None:
         print(f"hangsafe: {message}", file=sys.stderr, flush=True)
@@ -92,12 +99,6 @@ def _reporter_command(options: settings.Settings) -> list[str]:
         *("--kill-after", str(options.kill_after)),
         *("--report-dir", options.report_dir),
     ]
-
-
-def _exit_child() -> None:
-    for step in reversed(_exit_steps):
-        step()
-    _native.stop()
 
 
 def _after_fork() -> None:

@@ -241,7 +241,8 @@ void Judge::find_stalls(const Graph& graph, const NodeSet& doomed, std::vector<F
     if (outlook.doomed || outlook.expected) continue;
 
     const double quiet = clock_ - memory.quiet_from;
-    const bool exit_gives_up = graph[node].wait->exiting && quiet >= kExitPatience;
+    const double exit_patience = outlook.excused ? std::max(kExitPatience, stall_after_) : kExitPatience;
+    const bool exit_gives_up = graph[node].wait->exiting && quiet >= exit_patience;
     if (exit_gives_up || (quiet >= stall_after_ && !outlook.excused)) {
       memory.slow = false;
       stalled.push_back(node);

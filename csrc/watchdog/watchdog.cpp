@@ -12,7 +12,7 @@ using journal::now_ns;
 using journal::store;
 
 constexpr int64_t kMillisecond = 1'000'000;
-constexpr int64_t kTickNs = 50 * kMillisecond;
+constexpr int64_t kTickNs = 40 * kMillisecond;
 constexpr int64_t kConfirmNs = 5 * kMillisecond;
 constexpr int64_t kYoungWaitNs = 2 * kMillisecond;  // Most waits end before they are worth a look.
 constexpr int64_t kExamineEveryNs = 240 * kMillisecond;
@@ -21,6 +21,13 @@ constexpr double kSampleAfterSeconds = 0.2;
 constexpr int64_t kSummonForNs = 5000 * kMillisecond;
 constexpr int64_t kReportGraceNs = 3000 * kMillisecond;
 constexpr size_t kIncidentsKept = 16;
+
+// A child that was forked from a thread ends when its last thread does, and this one must not keep it alive.
+bool is_last_thread() {
+  const std::string stat = journal::read_small_file("/proc/self/stat");
+  const size_t command_end = stat.rfind(')');
+  return command_end != stat.npos && stat.compare(command_end, 3, ") Z") == 0 && journal::stat_field(stat, 20) == 2;
+}
 
 }  // namespace
 
@@ -66,6 +73,10 @@ void Watchdog::tick() {
   serve_mailbox();
 
   const Waits waits = scan_waits(now);
+  if (waits.digest == 0 && is_last_thread()) {
+    finish();
+    std::exit(0);
+  }
   const bool changed = waits.digest != examined_digest_ && now >= rest_until_ns_;
   const bool due = now - examined_ns_ >= kExamineEveryNs;
   if (judge_.suspicious() || ((waits.any || findings_open_) && (changed || due))) {
@@ -204,14 +215,17 @@ bool Watchdog::has_unreported_incident() {
 }
 
 void Watchdog::stop() {
-  if (!thread_.joinable()) return;
+  if (!thread_.joinable() || thread_.get_id() == std::this_thread::get_id()) return;
   {
     const std::lock_guard lock(mutex_);
     stopping_ = true;
   }
   stop_signal_.notify_all();
   thread_.join();
+  finish();
+}
 
+void Watchdog::finish() {
   // Let a report appear before the shell's prompt does.
   if (has_unreported_incident()) reporter_.summon();
   const int64_t give_up = now_ns() + kReportGraceNs;

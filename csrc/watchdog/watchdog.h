@@ -44,6 +44,7 @@ class Watchdog {
   };
 
   void run();
+  void finish();
   bool pause(int64_t duration_ns);
   void tick();
   Waits scan_waits(int64_t now) const;

@@ -1,0 +1,82 @@
+"""Streams, with the test writing the markers that a GPU would."""
+
+import ctypes
+import mmap
+
+import pytest
+
+from hangsafe import _native
+from hangsafe.errors import DeadlockError
+from tests.native.test_journal import node_named, this_thread
+
+
+def words_of(stream):
+    return (ctypes.c_uint64 * 4).from_address(stream.marker_address)
+
+
+def test_markers_are_in_the_region_and_zeroed_on_reuse():
+    start, size = _native.marker_region()
+    assert start % mmap.PAGESIZE == size % mmap.PAGESIZE == 0
+    for _ in range(300):
+        stream = _native.Stream("reused")
+        assert start <= stream.marker_address <= start + size - 32 and list(words_of(stream)) == [0] * 4
+        words_of(stream)[3] = 9
+
+
+def test_a_wait_is_recorded_and_names_the_running_op():
+    stream, seen = _native.Stream("main"), []
+    words_of(stream)[0] = _native.label("conv") << 32 | stream.next()
+
+    def check():
+        seen.append((this_thread(), node_named("main")))
+        words_of(stream)[0] = 2
+
+    stream.wait(stream.next(), check)
+    [(thread, node)] = seen
+    assert thread["wait"]["kind"] == "stream" and thread["targets"] == [node["id"]]
+    assert node["stream"]["busy"] and node["stream"]["op"][:2] == ("conv", __file__)
+    after = node_named("main")
+    assert not after["stream"]["busy"] and after["progress"] != node["progress"]
+
+
+def test_timeouts_errors_and_wrapping():
+    stream = _native.Stream("stuck")
+    with pytest.raises(TimeoutError, match="stuck"):
+        stream.wait(1, None, timeout=0.01)
+    with pytest.raises(ZeroDivisionError):
+        stream.wait(1, lambda: 1 / 0)
+    words_of(stream)[0] = 3
+    assert stream.reached(2**32 - 1) and not stream.reached(4)
+
+
+def test_a_marker_elsewhere_is_mirrored():
+    stream, elsewhere = _native.Stream("mirrored"), (ctypes.c_uint64 * 4)(1, 2, 3, 4)
+    stream.read_marker_from(ctypes.addressof(elsewhere))
+    stream.wait(stream.next(), None)
+    assert node_named("mirrored")["stream"]["words"] == (1, 2, 3, 4)
+
+
+def test_a_driver_call_waits_on_busy_streams_until_they_catch_up():
+    busy, idle = _native.Stream("busy"), _native.Stream("idle")
+    busy.next()
+    ids = {name: node_named(name)["id"] for name in ("busy", "idle")}
+    with _native.driver_wait("cudaFree"):
+        assert ids["busy"] in this_thread()["targets"] and ids["idle"] not in this_thread()["targets"]
+        words_of(busy)[0] = 1
+        assert ids["busy"] not in this_thread()["targets"]
+    assert idle.submitted == 0
+
+
+def test_a_cycle_through_a_stream_counts_only_once_the_gpu_is_there():
+    stream, callback = _native.Stream("callbacks"), _native.Node("callback")
+    callback.hold()
+    stream.depend(stream.next(), callback)
+    checks = []
+
+    def start_the_callback():
+        checks.append(node_named("callbacks")["targets"])
+        words_of(stream)[0] = _native.label("callback") << 32 | 1
+
+    with pytest.raises(DeadlockError):
+        stream.wait(stream.next(), start_the_callback)
+    assert checks[0] == []
