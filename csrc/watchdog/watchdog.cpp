@@ -12,7 +12,7 @@ using journal::now_ns;
 using journal::store;
 
 constexpr int64_t kMillisecond = 1'000'000;
-constexpr int64_t kTickNs = 40 * kMillisecond;
+constexpr int64_t kTickNs = 60 * kMillisecond;  // Waking up is nearly all that an idle tick costs.
 constexpr int64_t kConfirmNs = 5 * kMillisecond;
 constexpr int64_t kYoungWaitNs = 2 * kMillisecond;  // Most waits end before they are worth a look.
 constexpr int64_t kExamineEveryNs = 240 * kMillisecond;

@@ -20,7 +20,7 @@ def test_an_exception_reaches_readers_with_the_line_that_pushed_it():
         with pytest.raises(KeyError) as caught:
             var.wait()
     text = "".join(traceback.format_exception(caught.value))
-    assert text.count(f'in op "decode", pushed at {__file__}:{line}') == 1
+    assert f'in op "decode", pushed at {__file__}:{line}' in text and len(caught.value.__notes__) == 1
     assert not ran
     engine.wait_all()
 
