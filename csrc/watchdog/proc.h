@@ -8,6 +8,8 @@
 
 namespace hangsafe::watchdog {
 
+inline constexpr char kWatchdogThreadName[] = "hangsafe-watch";
+
 // The numeric names in a directory, such as processes, threads or descriptors.
 std::vector<int> list_numbers(const std::string& directory);
 
@@ -30,6 +32,7 @@ class Process {
 
   std::vector<int> threads() const { return list_numbers(root_ + "/task"); }
   int id_in_own_namespace(int tid) const;
+  bool is_watchdog(int tid) const { return thread_file(tid, "comm").starts_with(kWatchdogThreadName); }
   ThreadUsage usage(int tid) const;
   Blocked blocked(int tid) const;
 

@@ -57,7 +57,7 @@ bool Watchdog::pause(int64_t duration_ns) {
 }
 
 void Watchdog::run() {
-  pthread_setname_np(pthread_self(), "hangsafe-watch");
+  pthread_setname_np(pthread_self(), kWatchdogThreadName);
   while (pause(judge_.suspicious() ? kConfirmNs : kTickNs)) {
     try {
       tick();
