@@ -21,9 +21,9 @@ class Recording:
 
     def __init__(self) -> None:
         self.guards: dict[tuple[int, str], tuple[object, str, Any]] = {}
-        self.assigned: dict[tuple[int, str], tuple[object, str]] = {}
+        self.assigned: dict[tuple[int, str], tuple[object, str, Any]] = {}  # with the value that was replaced
         self.actions: list[Callable[[], None]] = []
-        self.uses_gpu = False
+        self.gpu: Any = None  # the back end, once the step has used one
         self._refusal: CaptureError | None = None
 
     def refuse(self, what: str, advice: str) -> None:
@@ -31,13 +31,15 @@ class Recording:
 
         file, line, _ = _native.user_site()
         error = CaptureError(f"{what} at {file}:{line} cannot be captured in a CUDA graph: {advice}")
-        if self.uses_gpu:
+        if self.gpu is not None:
             raise error
         # A step on the CPU just runs, so the refusal only counts if a GPU op follows.
         self._refusal = self._refusal or error
 
-    def note_gpu(self) -> None:
-        self.uses_gpu = True
+    def note_gpu(self, backend: object) -> None:
+        if self.gpu is not None:
+            self.refuse("using a second GPU", "capture one step for each GPU")
+        self.gpu = backend
         refusal, self._refusal = self._refusal, None
         if refusal is not None:
             raise refusal
@@ -63,8 +65,8 @@ def depends_on(owner: object, *names: str) -> None:
 def assign(owner: object, name: str, value: object) -> None:
     """Sets an attribute. Each replay leaves it as the captured step did."""
     recording = thread.recording
-    if recording is not None:
-        recording.assigned[id(owner), name] = (owner, name)
+    if recording is not None and (id(owner), name) not in recording.assigned:
+        recording.assigned[id(owner), name] = (owner, name, getattr(owner, name, None))
     setattr(owner, name, value)
 
 

@@ -1,0 +1,45 @@
+"""Arrays in GPU memory."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from hangsafe.array import Array, Storage
+from hangsafe.dtypes import DType
+from hangsafe.layout import Shape
+
+if TYPE_CHECKING:
+    from hangsafe.backends.cuda.rounded import Rounded
+    from hangsafe.backends.cuda.stream import Queue, Stream
+
+
+class CudaStorage(Storage):
+    readers: frozenset[Stream] = frozenset()  # the other streams that have read it since it was written
+    rounded: Rounded | None = None
+    exported = False  # another library may write it without our knowing
+    mirrored: object = None  # the host values last written here, and the version that they made
+
+    def __init__(self, memory: Any, stream: Queue) -> None:
+        self.memory = memory  # keeps the block out of its pool
+        self.stream = stream  # the last to write it
+
+
+class CudaArray(Array):
+    __slots__ = ("pointer", "strides")
+
+    storage: CudaStorage
+    strides: Shape
+
+    def __init__(
+        self, backend: Any, storage: CudaStorage, pointer: int, shape: Shape, strides: Shape, dtype: DType
+    ) -> None:
+        self.backend = backend
+        self.storage = storage
+        self.pointer = pointer
+        self.shape = shape
+        self.strides = strides
+        self.dtype = dtype
+
+    def view(self, shape: Shape, strides: Shape, offset: int = 0) -> CudaArray:
+        pointer = self.pointer + offset * self.dtype.itemsize
+        return CudaArray(self.backend, self.storage, pointer, shape, strides, self.dtype)

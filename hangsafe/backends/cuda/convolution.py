@@ -1,0 +1,55 @@
+"""Convolutions and their gradients, channels-last."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from hangsafe.backends.cuda import cudnn_plans, elementwise, rounded
+from hangsafe.backends.cuda.array import CudaArray
+from hangsafe.backends.cuda.cudnn_plans import Problem
+from hangsafe.backends.cuda.elementwise import as_image, new_image
+from hangsafe.backends.cuda.stream import Queue
+from hangsafe.backends.interface import Convolution
+from hangsafe.dtypes import DType
+from hangsafe.layout import Shape
+
+if TYPE_CHECKING:
+    from hangsafe.backends.cuda.backend import CudaBackend
+
+
+def _solve(
+    queue: Queue, result: CudaArray, image: CudaArray, weight: CudaArray, output: CudaArray, conv: Convolution
+) -> CudaArray:
+    """Computes `result`, which is one of the three arrays, from the other two."""
+    if 0 in image.shape or 0 in output.shape:
+        return elementwise.copy(queue, 0, result)
+    which = "output" if result is output else "image" if result is image else "filter"
+    problem = Problem(which, image.shape, weight.shape, output.shape, conv, result.dtype)  # type: ignore[arg-type]
+    first, second, third = (queue.write(x) if x is result else queue.read(x) for x in (image, weight, output))
+    cudnn_plans.convolve(queue, problem, (first, second, third))
+    return result
+
+
+def conv2d(backend: CudaBackend, x: CudaArray, weight: CudaArray, conv: Convolution, shape: Shape) -> CudaArray:
+    queue = backend.queue()
+    out = new_image(queue, shape, x.dtype)
+    return _solve(queue, out, as_image(queue, x), rounded.as_filter(queue, weight, x.dtype), out, conv)
+
+
+def conv2d_input_gradient(
+    backend: CudaBackend, grad: CudaArray, weight: CudaArray, conv: Convolution, shape: Shape
+) -> CudaArray:
+    queue = backend.queue()
+    out = new_image(queue, shape, grad.dtype)
+    return _solve(queue, out, out, rounded.as_filter(queue, weight, grad.dtype), as_image(queue, grad), conv)
+
+
+def conv2d_weight_gradient(
+    backend: CudaBackend, grad: CudaArray, x: CudaArray, conv: Convolution, shape: Shape, dtype: DType
+) -> CudaArray:
+    queue = backend.queue()
+    # Nothing needs this result before the optimizer does, so it can fill the gaps in the chain of input gradients.
+    with queue.branch():
+        out = new_image(queue, shape, x.dtype)
+        _solve(queue, out, as_image(queue, x), out, as_image(queue, grad), conv)
+        return elementwise.arranged(queue, out, out.strides, dtype)

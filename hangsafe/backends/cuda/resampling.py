@@ -1,0 +1,82 @@
+"""Average pooling, resizing and their gradients: one kernel, driven by a table of weights for each axis."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from hangsafe import dtypes
+from hangsafe.backends.cuda import transfer
+from hangsafe.backends.cuda.array import CudaArray
+from hangsafe.backends.cuda.elementwise import as_image, new_image, pack_width
+from hangsafe.backends.cuda.kernel import THREADS, blocks_for, kernel
+from hangsafe.backends.interface import Resize, Window
+from hangsafe.backends.windows import Link, pool_links, resize_links
+from hangsafe.dtypes import DType
+from hangsafe.layout import Shape
+
+if TYPE_CHECKING:
+    from hangsafe.backends.cuda.backend import CudaBackend
+
+_Links = Callable[..., Iterable[Link]]
+_LANES = 8
+
+
+@lru_cache(maxsize=512)
+def _table(
+    backend: CudaBackend, links: _Links, how: tuple[Any, ...], inputs: int, outputs: int, backward: bool, dtype: DType
+) -> CudaArray:
+    rows: list[dict[int, float]] = [defaultdict(float) for _ in range(inputs if backward else outputs)]
+    for output, position, weight in links(*how, inputs, outputs):
+        rows[position if backward else output][output if backward else position] += weight
+    spans = [range(min(row), max(row) + 1) if row else range(0) for row in rows]
+    table = np.zeros((len(rows), 2 + max(map(len, spans), default=0)), dtype.host)
+    for line, row, span in zip(table, rows, spans, strict=True):
+        line[: 2 + len(span)] = span.start, len(span), *(row[position] for position in span)
+    return transfer.upload(backend.queue().outside, table, dtype)
+
+
+def _resample(
+    backend: CudaBackend, op: str, x: CudaArray, shape: Shape, links: _Links, hows: Iterable[tuple[Any, ...]]
+) -> CudaArray:
+    """`hows` are the first arguments of `links`, for down and for across."""
+    queue, backward = backend.queue(), op.endswith("backward")
+    inputs, outputs = (shape, x.shape) if backward else (x.shape, shape)
+    down, across = (
+        queue.keep(_table(backend, links, how, inputs[axis], outputs[axis], backward, dtypes.working(x.dtype)))
+        for axis, how in enumerate(hows, 2)
+    )
+    width = pack_width(shape[1], x.dtype)
+    count = math.prod(shape) // width
+    is_sparse = count < 4 * THREADS * queue.gpu.multiprocessors and down.shape[1] - 2 >= _LANES
+    lanes = _LANES if is_sparse else 1
+    out = new_image(queue, shape, x.dtype)
+    sampling = struct.pack("6i", *x.shape[2:], *shape[2:], down.shape[1], across.shape[1])
+    launch = kernel("resample.cu", "resample", x.dtype, width, lanes)
+    grid = blocks_for(count, THREADS // lanes), 1
+    launch(queue, op, grid, as_image(queue, x), down, across, out, count, shape[1], sampling)
+    return out
+
+
+def avg_pool2d(backend: CudaBackend, x: CudaArray, window: Window, shape: Shape) -> CudaArray:
+    return _resample(backend, "avg_pool2d", x, shape, pool_links, [(window, 0), (window, 1)])
+
+
+def avg_pool2d_backward(backend: CudaBackend, grad: CudaArray, window: Window, shape: Shape) -> CudaArray:
+    return _resample(backend, "avg_pool2d backward", grad, shape, pool_links, [(window, 0), (window, 1)])
+
+
+def resize(backend: CudaBackend, x: CudaArray, mode: Resize, scales: tuple[float, float], shape: Shape) -> CudaArray:
+    return _resample(backend, "interpolate", x, shape, resize_links, [(mode, scale) for scale in scales])
+
+
+def resize_backward(
+    backend: CudaBackend, grad: CudaArray, mode: Resize, scales: tuple[float, float], shape: Shape
+) -> CudaArray:
+    return _resample(backend, "interpolate backward", grad, shape, resize_links, [(mode, scale) for scale in scales])

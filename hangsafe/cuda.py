@@ -1,0 +1,113 @@
+"""`hs.cuda`: whether there is a GPU, waiting for it, and its memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, cast
+
+from hangsafe import backends
+from hangsafe.backends.cuda import driver, libraries
+from hangsafe.backends.cuda.driver import CudaError
+from hangsafe.backends.cuda.memory import OutOfMemoryError
+from hangsafe.checks import keywords
+from hangsafe.tensors import Tensor
+
+if TYPE_CHECKING:
+    from hangsafe.backends.cuda.backend import CudaBackend
+    from hangsafe.backends.interface import Backend
+
+__all__ = [
+    "CudaError",
+    "OutOfMemoryError",
+    "device_count",
+    "empty_cache",
+    "get_device_name",
+    "is_available",
+    "max_memory_reserved",
+    "memory_allocated",
+    "memory_reserved",
+    "op",
+    "reset_peak_memory_stats",
+    "synchronize",
+]
+
+
+def device_count() -> int:
+    """The GPUs that hangsafe can use: none if the driver or the CUDA extra is missing."""
+    try:
+        count = driver.device_count()
+        libraries.module("cupy")
+    except libraries.NoGpuError:
+        return 0
+    return count
+
+
+def is_available() -> bool:
+    return device_count() > 0
+
+
+def _backend(device: Any) -> CudaBackend:
+    backend = backends.get("cuda" if device is None else device)
+    if backend.type != "cuda":
+        raise ValueError(f"got the device {backend}, expected a GPU")
+    return cast("CudaBackend", backend)
+
+
+def get_device_name(device: Any = None) -> str:
+    return _backend(device).gpu.name
+
+
+def synchronize(device: Any = None) -> None:
+    """Waits for all the work that any thread has launched on the device."""
+    _backend(device).synchronize()
+
+
+@keywords
+def op(
+    name: str, reads: Sequence[Tensor] = (), writes: Sequence[Tensor] = (), device: Any = None
+) -> AbstractContextManager[list[Any]]:
+    """Records the CuPy work inside a `with` block as one op, which gets `reads` and then `writes` as CuPy arrays."""
+    from hangsafe.backends.cuda import user_ops
+
+    backend, arrays = _arrays_for("op", [*reads, *writes], device)
+    return user_ops.op(backend, name, arrays[: len(reads)], arrays[len(reads) :])
+
+
+def _arrays_for(what: str, tensors: Sequence[Tensor], device: Any) -> tuple[CudaBackend, list[Any]]:
+    for tensor in tensors:
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"hs.cuda.{what}: got {type(tensor).__name__}, expected a tensor")
+    backend = _backend(tensors[0].device if tensors and device is None else device)
+    for tensor in tensors:
+        if tensor.device != backends.device_of(cast("Backend", backend)):
+            raise ValueError(f"hs.cuda.{what}: got a tensor on {tensor.device}, expected all on {backend}")
+    return backend, [tensor._array for tensor in tensors]
+
+
+def memory_allocated(device: Any = None) -> int:
+    """Bytes in live tensors."""
+    return _backend(device).memory.allocated()
+
+
+def memory_reserved(device: Any = None) -> int:
+    """Bytes taken from the driver: tensors, cached blocks and captured steps."""
+    return _backend(device).memory.reserved()
+
+
+def max_memory_reserved(device: Any = None) -> int:
+    return _backend(device).memory.peak
+
+
+def reset_peak_memory_stats(device: Any = None) -> None:
+    memory = _backend(device).memory
+    memory.peak = memory.reserved()
+
+
+def empty_cache() -> None:
+    """Gives cached blocks back to the driver. This waits for every running kernel."""
+    for backend in backends.in_use():
+        if backend.type == "cuda":
+            gpu = cast("CudaBackend", backend)
+            gpu.synchronize()
+            gpu.memory.release()

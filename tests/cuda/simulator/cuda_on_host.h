@@ -1,0 +1,138 @@
+// Enough of CUDA for the host's compiler to build and run the project's kernels. A block's threads are fibers that
+// yield at barriers and shuffles, and blocks run one after another.
+#pragma once
+#include <setjmp.h>
+#include <ucontext.h>
+
+#define __device__
+#define __global__
+#define __shared__ static
+#define __launch_bounds__(...)
+
+#define MATH(name)                                                \
+  inline float name(float x) { return __builtin_##name##f(x); }   \
+  inline double name(double x) { return __builtin_##name(x); }
+#define MATH2(name)                                                           \
+  inline float name(float x, float y) { return __builtin_##name##f(x, y); }   \
+  inline double name(double x, double y) { return __builtin_##name(x, y); }
+
+namespace device {
+// clang-format off
+MATH(exp) MATH(expm1) MATH(log) MATH(log1p) MATH(sqrt) MATH(sin) MATH(cos) MATH(tanh) MATH(erfc) MATH(fabs)
+MATH(floor) MATH(ceil) MATH(rint) MATH2(pow) MATH2(fmod)
+template <class T> T min(T a, T b) { return b < a || a != a ? b : a; }
+template <class T> T max(T a, T b) { return b > a || a != a ? b : a; }
+// clang-format on
+
+struct Index {
+  unsigned x, y;
+};
+static Index threadIdx, blockIdx, blockDim, gridDim;
+
+inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
+inline float half_to_float(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
+inline unsigned short float_to_half(float value) { return __builtin_bit_cast(unsigned short, _Float16(value)); }
+inline unsigned short float_to_bfloat(float value) {
+  unsigned bits = __float_as_uint(value);
+  return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+inline void wait_for_previous_kernel() {}
+inline void __threadfence() {}
+inline unsigned long long nanoseconds() {
+  static unsigned long long now;
+  return now += 100000;
+}
+template <class T>
+T atomicAdd(T* to, T value) {
+  T old = *to;
+  *to += value;
+  return old;
+}
+inline unsigned atomicInc(unsigned* to, unsigned limit) {
+  unsigned old = *to;
+  *to = old >= limit ? 0 : old + 1;
+  return old;
+}
+
+constexpr int MOST_THREADS = 512, STACK = 32 << 10;
+static jmp_buf scheduler, fibers[MOST_THREADS];
+static bool finished[MOST_THREADS];
+static void (*body)();
+
+inline void __syncthreads() {
+  if (!_setjmp(fibers[threadIdx.x])) _longjmp(scheduler, 1);
+}
+
+template <class T>
+T __shfl_xor_sync(unsigned, T value, int mask) {
+  static T values[MOST_THREADS];
+  values[threadIdx.x] = value;
+  __syncthreads();
+  T other = values[threadIdx.x ^ mask];
+  __syncthreads();
+  return other;
+}
+
+static void fiber() {
+  for (;;) {
+    body();
+    finished[threadIdx.x] = true;
+    __syncthreads();
+  }
+}
+
+[[gnu::noinline]] static void resume() {
+  static char stacks[MOST_THREADS][STACK];
+  static bool started[MOST_THREADS];
+  if (_setjmp(scheduler)) return;
+  if (started[threadIdx.x]) _longjmp(fibers[threadIdx.x], 1);
+  started[threadIdx.x] = true;
+  static ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {.ss_sp = stacks[threadIdx.x], .ss_size = STACK};
+  makecontext(&context, fiber, 0);
+  setcontext(&context);
+}
+
+static void run_block() {
+  for (unsigned i = 0; i < blockDim.x; ++i) finished[i] = false;
+  for (bool running = true; running;) {
+    running = false;
+    for (threadIdx.x = 0; threadIdx.x < blockDim.x; ++threadIdx.x) {
+      if (!finished[threadIdx.x]) resume();
+      running |= !finished[threadIdx.x];
+    }
+  }
+}
+
+static const char* parameters;
+static unsigned long parameters_read;
+
+template <class T>
+T next_parameter() {
+  T value;
+  parameters_read = (parameters_read + alignof(T) - 1) / alignof(T) * alignof(T);
+  __builtin_memcpy(&value, parameters + parameters_read, sizeof(T));
+  parameters_read += sizeof(T);
+  return value;
+}
+
+template <class... Parameter>
+void call(void (*kernel)(Parameter...)) {
+  struct Call {
+    Call(void (*kernel)(Parameter...), Parameter... values) { kernel(values...); }
+  };
+  Call{(parameters_read = 0, kernel), next_parameter<Parameter>()...};  // braces fix the order of evaluation
+}
+
+inline void run_grid(void (*thread)(), unsigned columns, unsigned rows, unsigned threads, const char* packed) {
+  body = thread;
+  parameters = packed;
+  gridDim = {columns, rows};
+  blockDim = {threads, 1};
+  for (blockIdx.y = 0; blockIdx.y < rows; ++blockIdx.y) {
+    for (blockIdx.x = 0; blockIdx.x < columns; ++blockIdx.x) run_block();
+  }
+}
+}  // namespace device

@@ -1,0 +1,213 @@
+"""Stands in for `driver.Gpu`, and for the calls into cuDNN and cuBLAS."""
+
+import collections
+import ctypes
+import itertools
+import threading
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+
+from hangsafe.backends.cuda import cublas, cudnn_plans, driver, libraries
+from hangsafe.backends.cuda.stream import Stream
+from hangsafe.layout import channels_last
+from tests.cuda.simulator import kernels
+
+CAPACITY = 2 << 30
+
+
+class Block:
+    def __init__(self, pool, buffer):
+        self.pool, self.buffer = pool, buffer
+        self.ptr = -(-buffer.ctypes.data // 512) * 512 if buffer.size > 512 else 0
+        pool.used += buffer.size
+
+    def __del__(self):
+        self.pool.used -= self.buffer.size
+        self.pool.free[self.buffer.size].append(self.buffer)
+
+
+class Pool:
+    """Reuses the block that was freed last, which is the most likely to be still in use."""
+
+    def __init__(self, on_growth=lambda block: None):
+        self.free = collections.defaultdict(list)
+        self.used = self.total = 0
+        self.on_growth = on_growth
+
+    def malloc(self, size):
+        size = -(-size // 512) * 512 + 512
+        try:
+            return Block(self, self.free[size].pop())
+        except IndexError:
+            if size > CAPACITY:
+                raise MemoryError from None
+        buffer = np.full(size, 0xFF, np.uint8)
+        SimulatedGpu.all_memory.append(buffer)  # the real cudaFree waits for queued work
+        self.total += size
+        self.on_growth(buffer)
+        return Block(self, buffer)
+
+    def free_all_blocks(self):
+        self.total -= sum(size * len(buffers) for size, buffers in self.free.items())
+        self.free.clear()
+
+    def total_bytes(self):
+        return self.total
+
+    def used_bytes(self):
+        return self.used
+
+    def free_bytes(self):
+        return self.total - self.used
+
+
+class Work:
+    """Runs after everything in `after`, and only when something asks for it."""
+
+    def __init__(self, action, after):
+        self.action, self.after = action, [work for work in after if work]
+
+    def order(self, done):
+        """Whatever is not `done` yet, each after what it needs. Where there is a choice, later work goes first."""
+        stack = [(self, False)]
+        while stack:
+            work, is_ready = stack.pop()
+            if is_ready:
+                yield work
+            elif work.action and work not in done:
+                done.add(work)
+                stack += [(work, True), *((earlier, False) for earlier in reversed(work.after))]
+
+    def finish(self):
+        for work in list(self.order(set())):
+            work.action()
+            work.action, work.after = None, []
+
+
+class SimulatedGpu:
+    all_memory = []  # noqa: RUF012
+    name, architecture, multiprocessors, is_only_gpu, out_of_memory = "simulator", 75, 2, True, MemoryError
+
+    def __init__(self, index):
+        self.index = index
+        self.lock = threading.RLock()
+        self.last = {}
+        self.handles = itertools.count(16)
+        self.pinned = Pool().malloc
+
+    def enqueue(self, stream, action, *also_after):
+        with self.lock:
+            self.last[stream] = Work(action, [self.last.get(stream), *also_after])
+            return self.last[stream]
+
+    def drain(self, stream):
+        with self.lock:
+            self.record(stream).finish()
+
+    def activate(self):
+        pass
+
+    def check(self, stream):
+        pass
+
+    def new_stream(self, urgent=False):
+        return SimpleNamespace(ptr=next(self.handles))
+
+    def new_pool(self, on_growth):
+        return Pool(on_growth)
+
+    def memory_info(self):
+        return CAPACITY, CAPACITY
+
+    def map_host(self, address, size):
+        return address
+
+    def load(self, file, instance, shared_bytes):
+        with self.lock:
+            return kernels.build(file, instance)
+
+    def new_launcher(self):
+        def launch(function, grid, block, shared, stream, layout, values):
+            packed = layout.pack(*values)
+            self.enqueue(stream, lambda: function(*grid, block, packed))
+
+        return launch
+
+    def write_word(self, stream, address, value):
+        self.enqueue(stream, lambda: setattr(ctypes.c_uint64.from_address(address), "value", value))
+
+    def copy(self, stream, target, source, size):
+        self.enqueue(stream, lambda: ctypes.memmove(target, source, size))
+
+    def record(self, stream, timed=False):
+        return self.enqueue(stream, lambda: None)
+
+    def wait_for(self, stream, event):
+        self.enqueue(stream, lambda: None, event)
+
+    def begin_capture(self, stream):
+        assert stream not in self.last
+
+    def end_capture(self, stream):
+        with self.lock:
+            actions = [work.action for work in self.record(stream).order(set())]
+            side = self.last.pop(stream + 1, None)  # a stream's two capture lanes are made together
+            del self.last[stream]
+        assert side is None or side.action in actions, "a branch was never joined"
+        return actions
+
+    def launch_graph(self, stream, actions):
+        self.enqueue(stream, lambda: [action() for action in actions])
+
+
+def view(address, shape, strides, dtype):
+    extent = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    memory = (ctypes.c_char * (extent * dtype.itemsize)).from_address(address)
+    return torch.frombuffer(memory, dtype=getattr(torch, dtype.name)).as_strided(shape, strides)
+
+
+def convolve(queue, problem, addresses):
+    shapes = problem.image, problem.filter, problem.output
+    arrays = [view(at, shape, channels_last(shape), problem.dtype) for at, shape in zip(addresses, shapes, strict=True)]
+
+    def run():
+        image, weight, output = (array.double() for array in arrays)
+        if problem.result == "output":
+            arrays[2].copy_(torch.conv2d(image, weight, None, *problem.conv))
+        elif problem.result == "image":
+            arrays[0].copy_(torch.nn.grad.conv2d_input(image.shape, weight, output, *problem.conv))
+        else:
+            arrays[1].copy_(torch.nn.grad.conv2d_weight(image, weight.shape, output, *problem.conv))
+
+    with queue.library_call("conv2d"):
+        queue.gpu.enqueue(queue.lane.handle, run)
+
+
+def gemm(queue, a, b, out, sizes, dtype):
+    batch, m, n, k = sizes
+
+    def matrices(x, rows, columns):
+        assert x.pitch >= (columns if x.transposed else rows)
+        strides = (x.pitch, 1) if x.transposed else (1, x.pitch)
+        return view(x.address, (batch, rows, columns), (x.step, *strides), dtype)
+
+    left, right, result = matrices(a, m, k), matrices(b, k, n), matrices(out, m, n)
+    with queue.library_call("matmul"):
+        queue.gpu.enqueue(queue.lane.handle, lambda: result.copy_(left.double() @ right.double()))
+
+
+def install(monkeypatch):
+    wait, module = Stream.wait, libraries.module
+
+    def drain_and_wait(stream, sequence):
+        stream.gpu.drain(stream.lane.handle)
+        wait(stream, sequence)
+
+    monkeypatch.setattr(Stream, "wait", drain_and_wait)
+    monkeypatch.setattr(driver, "Gpu", SimulatedGpu)
+    monkeypatch.setattr(driver, "device_count", lambda: 1)
+    monkeypatch.setattr(libraries, "module", lambda name: None if name == "cupy" else module(name))
+    monkeypatch.setattr(cudnn_plans, "convolve", convolve)
+    monkeypatch.setattr(cublas, "gemm", gemm)
