@@ -6,6 +6,9 @@ PYTHON ?= python3
 CUDA ?= $(shell nvidia-smi 2>/dev/null | awk -F 'CUDA (UMD )?Version: *' \
 	'NF > 1 { major = int($$2); if (major >= 12) print major == 12 ? "cuda12" : "cuda13"; exit }')
 
+# Tests of hangs mostly sleep, so there are more workers than cores. Each holds PyTorch, hence the cap.
+WORKERS ?= $(shell cores=$$(nproc); echo $$((cores < 4 ? 2 * cores : 8)))
+
 comma := ,
 NATIVE := CMakeLists.txt $(shell find csrc -type f)
 CXX_FILES = $(shell find csrc tests/native -name '*.h' -o -name '*.cc' -o -name '*.cpp' -o -name '*.hpp')
@@ -21,7 +24,7 @@ demo: $(DEMO_STAMP)
 	.venv/bin/hangsafe run --on-hang kill -- .venv/bin/python examples/stuck_var.py; test $$? -eq 124
 
 test: $(TEST_STAMP)
-	PATH="$(CURDIR)/.venv-test/bin:$$PATH" .venv-test/bin/python -m pytest $(ARGS)
+	PATH="$(CURDIR)/.venv-test/bin:$$PATH" .venv-test/bin/python -m pytest -n $(WORKERS) --dist worksteal $(ARGS)
 
 lint: $(TEST_STAMP)
 	.venv-test/bin/ruff check .

@@ -10,11 +10,13 @@ import importlib.util
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from hangsafe import amp, autograd, cuda, engine, nn, optim
+    from hangsafe import amp, autograd, cuda, data, dist, engine, metrics, models, nn, optim, sync
+    from hangsafe.agent import watch
     from hangsafe.autocasting import autocast
     from hangsafe.autograd.modes import enable_grad, is_grad_enabled, no_grad, set_grad_enabled
     from hangsafe.backends import device, manual_seed
     from hangsafe.capturing import capture
+    from hangsafe.checkpoints import Checkpoints
     from hangsafe.dtypes import DType as dtype
     from hangsafe.dtypes import bfloat16, float16, float32, float64, int8, int16, int32, int64, uint8
     from hangsafe.dtypes import bool_ as bool
@@ -108,16 +110,20 @@ if TYPE_CHECKING:
         unbind,
         unsqueeze,
     )
+    from hangsafe.progress_bar import progress
     from hangsafe.recording import CaptureError
     from hangsafe.runtime import expect_wait
+    from hangsafe.saving import load, save
     from hangsafe.tensors import Tensor
 
-_MODULES = ("amp", "autograd", "cuda", "engine", "nn", "optim")
+_MODULES = ("amp", "autograd", "cuda", "data", "dist", "engine", "metrics", "models", "nn", "optim", "sync")
 _NAMES = {
+    "agent": "watch",
     "autocasting": "autocast",
     "autograd.modes": "enable_grad is_grad_enabled no_grad set_grad_enabled",
     "backends": "device manual_seed",
     "capturing": "capture",
+    "checkpoints": "Checkpoints",
     "dtypes": "bfloat16 float16 float32 float64 int8 int16 int32 int64 uint8",
     "errors": "DeadlockError",
     "ops.activations": "log_softmax relu softmax",
@@ -137,8 +143,10 @@ _NAMES = {
     "ops.products": "matmul",
     "ops.reductions": "all amax amin any argmax argmin max mean min norm std sum topk var",
     "ops.shapes": "cat chunk flatten flip narrow permute reshape split squeeze stack transpose unbind unsqueeze",
+    "progress_bar": "progress",
     "recording": "CaptureError",
     "runtime": "expect_wait",
+    "saving": "load save",
     "tensors": "Tensor",
 }
 _OTHER_TYPE_NAMES = {
