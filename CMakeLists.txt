@@ -24,3 +24,16 @@ set_source_files_properties(${core} PROPERTIES UNITY_GROUP core)
 set_source_files_properties(${bindings} PROPERTIES UNITY_GROUP bindings)
 
 install(TARGETS _native LIBRARY DESTINATION hangsafe)
+
+# The agent's module stands apart, since it is loaded into jobs that use nothing else of hangsafe's.
+file(GLOB agent CONFIGURE_DEPENDS csrc/agent/*.cpp)
+if(agent)
+  pybind11_add_module(_agent NO_EXTRAS ${agent})
+  target_include_directories(_agent PRIVATE csrc)
+  target_compile_options(_agent PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
+  target_link_libraries(_agent PRIVATE Threads::Threads)
+  install(TARGETS _agent LIBRARY DESTINATION hangsafe)
+endif()
+
+install(DIRECTORY repro/ DESTINATION hangsafe_watchdog/repro/cases
+        FILES_MATCHING PATTERN "*.py" PATTERN "__pycache__" EXCLUDE)

@@ -17,8 +17,9 @@ from typing import Any, NoReturn, Protocol
 
 from hangsafe import _native, recording, runtime, settings
 from hangsafe.errors import DeadlockError
+from hangsafe.sync import Barrier, Lock, Queue, QueueClosed, checked_timeout
 
-__all__ = ["Pool", "Var", "push", "push_async", "wait_all"]
+__all__ = ["Barrier", "Lock", "Pool", "Queue", "QueueClosed", "Var", "push", "push_async", "wait_all"]
 
 
 class Var:
@@ -38,7 +39,7 @@ class Var:
 
     def wait(self, timeout: float | None = None) -> None:
         """Wait for the writes pushed so far, and raise the exception of the last one if it failed."""
-        if not self._core.wait(False, _checked_timeout("Var.wait", timeout)):
+        if not self._core.wait(False, checked_timeout("Var.wait", timeout)):
             raise TimeoutError(f'var "{self.name}" was not written within {timeout} s')
         if self._failure is not None:
             self._failure.throw()
@@ -112,7 +113,7 @@ def push_async(
 
 def wait_all(timeout: float | None = None) -> None:
     """Wait for every op pushed so far, and those that they push. Raise the oldest failure that nobody has seen."""
-    if not _native.wait_all(_checked_timeout("wait_all", timeout), False):
+    if not _native.wait_all(checked_timeout("wait_all", timeout), False):
         raise TimeoutError(f"{len(_state.tasks)} op(s) were still pending after {timeout} s")
     if unseen := _state.take_unseen():
         unseen[0].throw()
@@ -248,16 +249,6 @@ def _vars_of(caller: str, role: str, items: Iterable[Any]) -> list[Var]:
             raise TypeError(f"{caller}: {role} must hold vars or tensors, not {type(item).__name__}")
         found.append(item._engine_var(role == "writes"))
     return found
-
-
-def _checked_timeout(caller: str, timeout: float | None) -> float | None:
-    if timeout is None:
-        return None
-    if not hasattr(timeout, "__float__"):
-        raise TypeError(f"{caller}: timeout must be a number of seconds or None, not {type(timeout).__name__}")
-    if not timeout >= 0:
-        raise ValueError(f"{caller}: timeout must be 0 or more, not {timeout}")
-    return None if timeout == float("inf") else float(timeout)
 
 
 def _add_note(error: BaseException, note: str) -> None:

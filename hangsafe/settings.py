@@ -24,6 +24,7 @@ class Settings:
     tuning: bool
     markers: bool
     tf32: bool
+    warnings: bool
     cache_dir: str
     journal_dir: str
     stall_after: float
@@ -112,6 +113,7 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     "tuning": _switch,
     "markers": _switch,
     "tf32": _switch,
+    "warnings": _switch,
     "cache_dir": _path,
     "journal_dir": _path,
     "stall_after": _seconds,
@@ -139,6 +141,7 @@ def _defaults(environ: Mapping[str, str]) -> dict[str, object]:
         "tuning": True,
         "markers": True,
         "tf32": True,
+        "warnings": True,
         "cache_dir": os.path.join(cache_home, "hangsafe"),
         "journal_dir": f"/dev/shm/hangsafe-{os.geteuid()}",
         "stall_after": 30.0,

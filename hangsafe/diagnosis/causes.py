@@ -1,33 +1,17 @@
-"""Why a hang happened, in words. To add a cause, add a row to CAUSES."""
+"""Why a hang happened, in words. These are the general causes; `families/` has the particular ones."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
+from . import families
 from .blame import sites_for
 from .graph import Node
 from .hang import Hang
 from .report import Cause
+from .rule import CYCLE, IF_EXPECTED, ROOT, STALL, Rule, cycle_through, roots_of
+from .sites import Site
 from .vocabulary import awaited, doing, duration, label, listed, relation
-
-
-@dataclass(frozen=True)
-class Rule:
-    """`explanation` and `hint` are formats over the words of `_words`."""
-
-    kind: str
-    applies: Callable[[Hang], bool]
-    explanation: str
-    hint: str
-
-
-def _roots(hang: Hang, kind: str) -> list[Node]:
-    return [root for root in hang.roots if root.kind == kind]
-
-
-def _cycle_through(kind: str) -> Callable[[Hang], bool]:
-    return lambda hang: hang.is_cycle and bool(_roots(hang, kind))
 
 
 def _excused_by(excuse: str) -> Callable[[Hang], bool]:
@@ -41,28 +25,24 @@ def _is_long_sleep(hang: Hang) -> bool:
 
 def _is_lock_order(hang: Hang) -> bool:
     only_locks = all(root.kind in ("thread", "lock") for root in hang.roots)
-    return hang.is_cycle and only_locks and len(_roots(hang, "lock")) > 1
+    return hang.is_cycle and only_locks and len(roots_of(hang, "lock")) > 1
 
-
-_ROOT = "The root blocker is {root}{at}, which {doing}."
-_STALL = _ROOT[:-1] + "; no progress was seen, though a poll that would have ended looks the same."
-_CYCLE = "The waits form a cycle: {cycle}."
-_IF_EXPECTED = " If the wait is expected, wrap it in `with hs.expect_wait(...)`."
 
 # The first row that applies is the cause.
 CAUSES = [
-    Rule("terminal-input", _excused_by("terminal"), _ROOT, "answer the prompt."),
+    *families.CAUSES,
+    Rule("terminal-input", _excused_by("terminal"), ROOT, "answer the prompt."),
     Rule(
         "long-sleep",
         _is_long_sleep,
         "The root blocker is {root}{at}, in one long sleep.",
-        "shorten the sleep, or let it end." + _IF_EXPECTED,
+        "shorten the sleep, or let it end." + IF_EXPECTED,
     ),
     Rule(
         "long-work",
         lambda hang: hang.verdict == "slow",
         "It is held up by {root}{at}, and work is going on.",
-        "let it finish." + _IF_EXPECTED,
+        "let it finish." + IF_EXPECTED,
     ),
     Rule(
         "owner-gone",
@@ -72,39 +52,39 @@ CAUSES = [
     ),
     Rule(
         "pool-starved",
-        _cycle_through("pool"),
+        cycle_through("pool"),
         "Every worker of {pools} is waiting, so none is left to run what they wait for: {cycle}.",
         "do not wait inside an op; list what it needs in `reads`, so that it starts when that is ready.",
     ),
-    Rule("lock-cycle", _is_lock_order, _CYCLE, "take {locks} in the same order everywhere."),
-    Rule("lock-cycle", _cycle_through("lock"), _CYCLE, "release {locks} before waiting at {holder_site}."),
+    Rule("lock-cycle", _is_lock_order, CYCLE, "take {locks} in the same order everywhere."),
+    Rule("lock-cycle", cycle_through("lock"), CYCLE, "release {locks} before waiting at {holder_site}."),
     Rule(
         "wait-cycle",
         lambda hang: hang.is_cycle,
-        _CYCLE,
+        CYCLE,
         "remove the wait at {site}: what it waits for cannot start until it is over. In an op, list the var in `reads` "
         "or push the rest as another op.",
     ),
     Rule(
         "stream-stalled",
-        lambda hang: bool(_roots(hang, "stream")),
-        _ROOT[:-1] + "; a very long kernel looks the same.",
+        lambda hang: bool(roots_of(hang, "stream")),
+        ROOT[:-1] + "; a very long kernel looks the same.",
         "check the kernels launched up to {site} for an endless loop, or a wait on a value that is never written."
-        + _IF_EXPECTED,
+        + IF_EXPECTED,
     ),
     Rule(
         "completion-missing",
         lambda hang: hang.roots[0].data.get("state") == "awaiting-done",
-        _STALL,
-        "make every path through the op pushed at {site} call `done()` or `done(error)`." + _IF_EXPECTED,
+        STALL,
+        "make every path through the op pushed at {site} call `done()` or `done(error)`." + IF_EXPECTED,
     ),
     Rule(
         "op-stalled",
         lambda hang: _op_run_by(hang, hang.roots[0]) is not None,
-        _STALL,
-        "find out what the op is waiting for at {site}, and give that wait a timeout." + _IF_EXPECTED,
+        STALL,
+        "find out what the op is waiting for at {site}, and give that wait a timeout." + IF_EXPECTED,
     ),
-    Rule("no-progress", lambda hang: True, _STALL, "find out what should have happened at {site}." + _IF_EXPECTED),
+    Rule("no-progress", lambda hang: True, STALL, "find out what should have happened at {site}." + IF_EXPECTED),
 ]
 
 
@@ -114,14 +94,19 @@ def rule_for(hang: Hang) -> Rule:
 
 def explain(hang: Hang) -> tuple[str, Cause]:
     """The summary and the cause."""
-    rule, words = rule_for(hang), _words(hang)
+    rule = rule_for(hang)
+    sites = (rule.sites and rule.sites(hang)) or sites_for(hang)
+    words = {**words_for(hang, sites), **(rule.words(hang) if rule.words else {})}
+    cause = Cause(rule.kind, rule.hint.format_map(words), [site.quoted() for site in sites])
+    return f"{words['opening']} {rule.explanation.format_map(words)}".strip(), cause
+
+
+def _opening(hang: Hang) -> str:
     waiter = hang.waiters[0]
     waits = (
         "is deadlocked waiting" if hang.verdict == "deadlock" else f"has waited {duration(hang.graph.waited(waiter))}"
     )
-    opening = f"{label(waiter)} {waits} for {awaited(hang.graph, waiter)}{_at(waiter)}."
-    cause = Cause(rule.kind, rule.hint.format_map(words), [site.quoted() for site in sites_for(hang)])
-    return f"{opening} {rule.explanation.format_map(words)}", cause
+    return f"{label(waiter)} {waits} for {awaited(hang.graph, waiter)}{_at(waiter)}."
 
 
 def _at(node: Node) -> str:
@@ -145,29 +130,30 @@ def _in_role(hang: Hang, node: Node) -> str:
 def _cycle(hang: Hang) -> str:
     """Threads that wait for the same at the same line share a clause."""
     alike: dict[tuple[str, object], list[Node]] = {}
-    for thread in _roots(hang, "thread"):
+    for thread in roots_of(hang, "thread"):
         alike.setdefault((awaited(hang.graph, thread), thread.site), []).append(thread)
     clauses = [
         f"{_in_role(hang, first)} {f'and {len(rest)} more wait' if rest else 'waits'} for {what}"
         for (what, _), (first, *rest) in alike.items()
     ]
-    for op in _roots(hang, "op"):
+    for op in roots_of(hang, "op"):
         earlier = [node for node in hang.graph.blockers(op) if node.kind == "op"]
         clauses += [f"{label(op)} {relation(op, node).phrase} {label(node)}" for node in earlier[:1]]
     return listed(clauses or [label(node) for node in hang.roots])
 
 
-def _words(hang: Hang) -> dict[str, object]:
-    root, sites = hang.roots[0], sites_for(hang)
-    locks = _roots(hang, "lock")
+def words_for(hang: Hang, sites: list[Site]) -> dict[str, object]:
+    root = hang.roots[0]
+    locks = roots_of(hang, "lock")
     holders = [holder for lock in locks for holder in hang.graph.blockers(lock)]
     return {
+        "opening": _opening(hang),
         "root": _in_role(hang, root),
         "doing": doing(hang.graph, root, hang.verdict),
         "at": _at(root),
         "site": sites[0] if sites else "the top of its stack",
         "cycle": _cycle(hang),
         "locks": listed([label(lock) for lock in locks]),
-        "pools": listed([label(pool) for pool in _roots(hang, "pool")]),
+        "pools": listed([label(pool) for pool in roots_of(hang, "pool")]),
         "holder_site": next((holder.site for holder in holders if holder.site), "the line above"),
     }

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 from .sites import Site
 
@@ -18,7 +18,9 @@ class Node:
 
     data: NodeData
     pid: int
-    seen_at: Site | None = None  # a thread's line by its stack, for when the journal has none
+    seen_at: Site | None = None  # its line by other evidence, such as a stack, for when the journal has none
+    # Whatever a source tells its causes. "label" and "doing" replace the vocabulary's words for this node.
+    facts: dict[str, Any] = field(default_factory=dict)
 
     @property
     def id(self) -> int:
@@ -59,7 +61,7 @@ class Node:
         if self.stream_op:
             return Site(*self.stream_op[1:], function="")
         # Anything else has the line that made it, which says nothing about a hang.
-        return Site(*pushed) if self.kind == "op" and (pushed := self.data.get("site")) else None
+        return Site(*pushed) if self.kind == "op" and (pushed := self.data.get("site")) else self.seen_at
 
     def taken_at(self, holder: Node) -> Site | None:
         sites = dict(zip(self.data.get("targets", []), self.data.get("target_sites", []), strict=False))

@@ -1,4 +1,4 @@
-"""The words for each kind of node, edge and wait. Whatever is not listed gets a plain default."""
+"""The words for each kind of node, edge and wait. `families/` adds rows, and the rest get plain defaults."""
 
 from __future__ import annotations
 
@@ -45,6 +45,8 @@ DOINGS = {
 
 
 def label(node: Node) -> str:
+    if "label" in node.facts:
+        return node.facts["label"]
     if not node.name:
         return f"an unnamed {node.kind}"
     return LABELS.get(node.kind, '{kind} "{name}"').format(kind=node.kind, name=node.name)
@@ -67,6 +69,8 @@ def awaited(graph: Graph, node: Node) -> str:
 
 def doing(graph: Graph, root: Node, verdict: str) -> str:
     """What a root blocker is doing, as a predicate."""
+    if "doing" in root.facts:
+        return root.facts["doing"]
     if root.gone:
         return "is gone"
     if root.excuse == "work" and root.data.get("detail"):

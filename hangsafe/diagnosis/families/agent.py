@@ -1,0 +1,12 @@
+"""Causes and words for the standard library's waits: locks, queues, futures, threads and pools."""
+
+from __future__ import annotations
+
+from ..rule import Rule
+from ..vocabulary import Relation
+
+CAUSES: list[Rule] = []
+LABELS: dict[str, str] = {}
+RELATIONS: dict[tuple[str, str], Relation] = {}
+WAITS: dict[str, str] = {}
+DOINGS: dict[str, str] = {}

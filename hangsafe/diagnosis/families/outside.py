@@ -1,0 +1,12 @@
+"""Causes and words for what is seen from outside a process: pipes, sockets, file locks and signals."""
+
+from __future__ import annotations
+
+from ..rule import Rule
+from ..vocabulary import Relation
+
+CAUSES: list[Rule] = []
+LABELS: dict[str, str] = {}
+RELATIONS: dict[tuple[str, str], Relation] = {}
+WAITS: dict[str, str] = {}
+DOINGS: dict[str, str] = {}

@@ -1,0 +1,35 @@
+"""The shape of a cause, and the tests and phrases that causes share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from .graph import Node
+from .hang import Hang
+from .sites import Site
+
+ROOT = "The root blocker is {root}{at}, which {doing}."
+STALL = ROOT[:-1] + "; no progress was seen, though a poll that would have ended looks the same."
+CYCLE = "The waits form a cycle: {cycle}."
+IF_EXPECTED = " If the wait is expected, wrap it in `with hs.expect_wait(...)`."
+
+
+@dataclass(frozen=True)
+class Rule:
+    """`explanation` and `hint` are formats over `causes.words_for`, so names from the job go in as words."""
+
+    kind: str
+    applies: Callable[[Hang], bool]
+    explanation: str
+    hint: str
+    words: Callable[[Hang], Mapping[str, object]] | None = None  # more words, or others in place of the usual
+    sites: Callable[[Hang], list[Site]] | None = None  # in place of `blame.sites_for`, unless it finds none
+
+
+def roots_of(hang: Hang, kind: str) -> list[Node]:
+    return [root for root in hang.roots if root.kind == kind]
+
+
+def cycle_through(*kinds: str) -> Callable[[Hang], bool]:
+    return lambda hang: hang.is_cycle and any(root.kind in kinds for root in hang.roots)
