@@ -112,7 +112,12 @@ for _ in range(3):
     step()
 occupy(25)
 print(time.monotonic())
+log = open("log", "w")
+log.write("last words")
+sys.exit(3)
 """
     job = run(tmp_path, SPIN + source)
-    assert job.returncode == 0, job.stderr
+    assert job.returncode == 3, job.stderr
+    assert "The last op to start was spin" in job.stderr
+    assert (tmp_path / "log").read_text() == "last words"
     assert time.monotonic() < float(job.stdout) + 24, "it ended only when the kernel did"

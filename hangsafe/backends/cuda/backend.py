@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
-import ctypes
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from hangsafe import recording
+from hangsafe import recording, runtime
 from hangsafe.backends.cuda import (
     batch_norm,
     convolution,
@@ -18,6 +16,7 @@ from hangsafe.backends.cuda import (
     dlpack,
     elementwise,
     indexing,
+    leaving,
     loss,
     optimizer,
     pooling,
@@ -60,11 +59,13 @@ class CudaBackend:
         self.plans: dict[Any, Any] = {}
         self.streams: list[Stream] = []
         self.sharing = threading.RLock()  # for a storage's record of the streams that use it; never held in a wait
+        self.rounding = threading.Lock()  # for refreshing 16-bit copies of weights
+        self.around_sync: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext  # NCCL's
         self.is_leaving = False
         self._idle: list[Stream] = []
         self._thread = _Thread()
         self._process = os.getpid()
-        atexit.register(self._leave)
+        runtime.at_exit(self._leave)
         os.register_at_fork(after_in_child=self._forget_threads)
 
     def queue(self) -> Queue:
@@ -112,7 +113,9 @@ class CudaBackend:
     def _leave(self) -> None:
         """Keeps the pools for good: freeing GPU memory waits for every kernel, and so could hang the exit."""
         self.is_leaving = True
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object([self, *self.memory.pools()]))
+        leaving.keep_for_good([self, *self.memory.pools()])
+        if os.getpid() == self._process:
+            leaving.finish(list(self.streams))
 
     def _forget_threads(self) -> None:
         self._leave()

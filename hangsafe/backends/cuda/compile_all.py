@@ -27,6 +27,7 @@ _INSTANCES = {
         "reduce_min, bool, bool, bool",
         "reduce_argmax, float, {T}, int64",
     ],
+    "direct_conv": ["{T}, result_output", "{T}, result_image", "{T}, result_filter"],
     "gather": ["{T}, 2", "bool, 1"],
     "scatter_add": ["{T}, Working<{T}>, 4", "int32, uint64, 1"],
     "dropout": ["{T}"],

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import math
+import struct
 from typing import TYPE_CHECKING
 
+from hangsafe import dtypes
 from hangsafe.backends.cuda import cudnn_plans, elementwise, rounded
 from hangsafe.backends.cuda.array import CudaArray
 from hangsafe.backends.cuda.cudnn_plans import Problem
 from hangsafe.backends.cuda.elementwise import as_image, new_image
+from hangsafe.backends.cuda.kernel import blocks_for, kernel
 from hangsafe.backends.cuda.stream import Queue
 from hangsafe.backends.interface import Convolution
 from hangsafe.dtypes import DType
@@ -26,7 +30,21 @@ def _solve(
     which = "output" if result is output else "image" if result is image else "filter"
     problem = Problem(which, image.shape, weight.shape, output.shape, conv, result.dtype)  # type: ignore[arg-type]
     first, second, third = (queue.write(x) if x is result else queue.read(x) for x in (image, weight, output))
-    cudnn_plans.convolve(queue, problem, (first, second, third))
+    # The frontend's plans for float64 run, but give wrong results.
+    if result.dtype is dtypes.float64 or not cudnn_plans.convolve(queue, problem, (first, second, third)):
+        count = math.prod(result.shape)
+        sizes = *image.shape, *output.shape[1:], *weight.shape[2:], *conv.stride, *conv.padding, *conv.dilation
+        launch = kernel("direct_conv.cu", "direct_conv", result.dtype, f"result_{which}")
+        launch(
+            queue,
+            "conv2d",
+            (blocks_for(count), 1),
+            first,
+            second,
+            third,
+            count,
+            struct.pack("16i", *sizes, conv.groups),
+        )
     return result
 
 

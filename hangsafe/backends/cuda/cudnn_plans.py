@@ -5,9 +5,8 @@ from __future__ import annotations
 import contextlib
 from typing import Any, Literal, NamedTuple
 
-from hangsafe import _native, dtypes, settings
+from hangsafe import _native, dtypes, runtime, settings
 from hangsafe.backends.cuda import control, disk_cache, libraries
-from hangsafe.backends.cuda.driver import CudaError
 from hangsafe.backends.cuda.memory import OutOfMemoryError
 from hangsafe.backends.cuda.stream import Lane, Queue, Stream
 from hangsafe.backends.interface import Convolution
@@ -18,7 +17,7 @@ _CANDIDATES = 12
 _TIMED_RUNS = 3
 _LARGEST_WORKSPACE = 1 << 30
 _IMAGE, _FILTER, _OUTPUT = 1, 2, 3  # the tensors' ids in a graph
-_TYPES = {dtypes.float16: "HALF", dtypes.bfloat16: "BFLOAT16", dtypes.float32: "FLOAT", dtypes.float64: "DOUBLE"}
+_TYPES = {dtypes.float16: "HALF", dtypes.bfloat16: "BFLOAT16", dtypes.float32: "FLOAT"}
 
 Addresses = tuple[int, int, int]  # of the image, the filter and the output, or their gradients
 
@@ -53,19 +52,24 @@ def open_handle(queue: Queue, lane: Lane) -> int:
     return handle
 
 
-def convolve(queue: Queue, problem: Problem, addresses: Addresses) -> None:
+def convolve(queue: Queue, problem: Problem, addresses: Addresses) -> bool:
+    """False if cuDNN has no plan for it."""
     plans = queue.backend.plans
-    plan = plans.get(problem)
-    if plan is None:
+    if problem not in plans:
         with _native.work("tuning a convolution"):
-            plan = plans[problem] = _choose(queue, problem, addresses)
-    plan.run(queue, addresses)
+            plans[problem] = _choose(queue, problem, addresses)
+        if plans[problem] is None:
+            runtime.warn(f"cuDNN has no plan for {problem} on {queue.gpu.name}, so a slow kernel does it")
+    plan = plans[problem]
+    if plan is not None:
+        plan.run(queue, addresses)
+    return plan is not None
 
 
 def _build_graph(queue: Queue, problem: Problem) -> Any:
     cudnn = libraries.cudnn()
     stored = getattr(cudnn.data_type, _TYPES[problem.dtype])
-    compute = getattr(cudnn.data_type, _TYPES[dtypes.working(problem.dtype)])
+    compute = cudnn.data_type.FLOAT
     graph = cudnn.pygraph(io_data_type=stored, compute_data_type=compute, handle=queue.library(open_handle))
     shapes = {_IMAGE: problem.image, _FILTER: problem.filter, _OUTPUT: problem.output}
 
@@ -106,9 +110,12 @@ def _build_plans(graph: Any, positions: list[int], most: int) -> list[_Plan]:
     return plans
 
 
-def _choose(queue: Queue, problem: Problem, addresses: Addresses) -> _Plan:
+def _choose(queue: Queue, problem: Problem, addresses: Addresses) -> _Plan | None:
     cudnn, options = libraries.cudnn(), settings.current()
-    graph = _build_graph(queue, problem)
+    try:
+        graph = _build_graph(queue, problem)
+    except cudnn.cudnnGraphNotSupportedError:
+        return None
     positions = list(range(graph.get_execution_plan_count()))
     key = f"{queue.gpu.name} {cudnn.backend_version()} {cudnn.__version__} {options.tf32} {problem}"
     remembered = disk_cache.read("plans", key) if options.tuning else None
@@ -119,13 +126,8 @@ def _choose(queue: Queue, problem: Problem, addresses: Addresses) -> _Plan:
 
     may_time = options.tuning and isinstance(queue, Stream)
     plans = _build_plans(graph, positions, _CANDIDATES if may_time else 1)
-    if not plans:
-        raise CudaError(
-            f"conv2d: cuDNN has no plan for a {problem.dtype.name} input {problem.image} and weight {problem.filter} "
-            f"with {problem.conv} on {queue.gpu.name}"
-        )
-    if len(plans) == 1:
-        return plans[0]
+    if len(plans) < 2:
+        return plans[0] if plans else None
     best = _fastest(queue.outside, plans, addresses)
     disk_cache.write("plans", key, graph.get_plan_name_at_index(best.position).encode())
     return best

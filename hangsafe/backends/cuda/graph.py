@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hangsafe import _native, dtypes
@@ -46,6 +46,7 @@ class Graph(Queue):
         self._kept: list[CudaArray] = []  # constants that nothing else keeps alive
         self._masters: dict[rounded.Rounded, rounded.Master] = {}
         self.launched = 0
+        self.on_replay: list[Callable[[int], None]] = []  # each gets the number of the replay's marker
         self._pool = self.backend.memory.new_pool(keeps_blocks=True)
         self._executable: Any = None
         self._draws = 0
@@ -105,15 +106,16 @@ class Graph(Queue):
     def replay(self) -> None:
         stream = self.outside
         for master in self._masters.values():
-            if not master.is_fresh():
-                master.refresh(stream)
+            master.freshen(stream)
         if self._random_base is not None:
             control.set_integers(stream, self._random_base, self.backend.generator.reserve(self._draws))
         for storage in _alive(self._reads):
             stream.before_read(storage)
         for storage in _alive([*self._writes, *self._made]):
             stream.before_write(storage)
-        stream.mark(f"replay of {self.name}")
+        sequence = stream.mark(f"replay of {self.name}")
+        for action in self.on_replay:
+            action(sequence)
         with Submission(stream, "graph launch"):
             self.gpu.launch_graph(stream.lane.handle, self._executable)
         stream.mark("")

@@ -38,9 +38,15 @@ class Master(NamedTuple):
     def declare_fresh(self) -> None:
         self.copy.version = self.weight.storage.version
 
-    def refresh(self, queue: Queue) -> None:
-        elementwise.copy(queue, self.weight, self.copy.array)
-        self.declare_fresh()
+    def freshen(self, queue: Queue) -> None:
+        if self.is_fresh():
+            return
+        self.weight.storage.before_read()  # this may wait for a pushed op, so not under the lock
+        # Threads that share a model all get here at once, and a reader must find just one writer to follow.
+        with queue.backend.rounding:
+            if not self.is_fresh():
+                elementwise.copy(queue, self.weight, self.copy.array)
+                self.declare_fresh()
 
 
 def as_filter(queue: Queue, weight: CudaArray, dtype: DType) -> CudaArray:
@@ -57,6 +63,5 @@ def as_filter(queue: Queue, weight: CudaArray, dtype: DType) -> CudaArray:
         copy = storage.rounded = Rounded(weight, home.empty(weight.shape, dtype, strides))
     master = Master(weight, copy)
     queue.uses_copy(master)
-    if not master.is_fresh():
-        master.refresh(queue)
+    master.freshen(queue)
     return copy.array

@@ -150,6 +150,8 @@ class Stream(Queue):
         self.pool = backend.memory.new_pool()
         self.launcher = self.gpu.new_launcher()
         self.launched = 0  # counted after each launch, so an event recorded now covers this many
+        self.last_marked = 0  # the number of the last explicit marker; one follows any op that may never end
+        self.has_faulted = False
         self.node = _native.Stream(name)
         self._place_markers()
         self._followed: dict[Stream, int] = {}
@@ -252,6 +254,7 @@ class Stream(Queue):
         sequence = self.node.next()
         with _native.driver_wait("kernel launch"):
             self.gpu.write_word(self.lane.handle, self.markers, (_native.label(op) << 32 if op else 0) | sequence)
+        self.last_marked = sequence
         return sequence
 
     def library_call(self, op: str) -> contextlib.AbstractContextManager[object]:
@@ -301,7 +304,8 @@ class Stream(Queue):
         self.wait(self.mark(""))
 
     def wait(self, sequence: int) -> None:
-        self.node.wait(sequence, self._check)
+        with self.backend.around_sync():
+            self.node.wait(sequence, self._check)
         self.release_finished()
         if self.words[FAULT_LABEL]:
             op, index = self._describe(FAULT_LABEL), ctypes.c_int64(self.words[FAULT_INDEX]).value
@@ -312,8 +316,12 @@ class Stream(Queue):
         try:
             self.gpu.check(self.lane.handle)
         except CudaError as error:
-            last = self._describe(GRAPH_PROGRESS if self.words[GRAPH_PROGRESS] else PROGRESS)
+            self.has_faulted = True
+            last = self.last_op()
             raise CudaError(f"{error}. The last op to start was {last}. This process can no longer use CUDA") from None
+
+    def last_op(self) -> str:
+        return self._describe(GRAPH_PROGRESS if self.words[GRAPH_PROGRESS] else PROGRESS)
 
     def _describe(self, word: int) -> str:
         label = self.words[word] >> 32

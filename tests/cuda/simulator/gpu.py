@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from hangsafe.backends.cuda import cublas, cudnn_plans, driver, libraries
+from hangsafe.backends.cuda import cublas, cudnn_plans, driver, leaving, libraries
 from hangsafe.backends.cuda.stream import Stream
 from hangsafe.layout import channels_last
 from tests.cuda.simulator import kernels
@@ -183,6 +183,7 @@ def convolve(queue, problem, addresses):
 
     with queue.library_call("conv2d"):
         queue.gpu.enqueue(queue.lane.handle, run)
+    return True
 
 
 def gemm(queue, a, b, out, sizes, dtype):
@@ -206,6 +207,7 @@ def install(monkeypatch):
         wait(stream, sequence)
 
     monkeypatch.setattr(Stream, "wait", drain_and_wait)
+    monkeypatch.setattr(leaving, "finish", lambda streams: None)
     monkeypatch.setattr(driver, "Gpu", SimulatedGpu)
     monkeypatch.setattr(driver, "device_count", lambda: 1)
     monkeypatch.setattr(libraries, "module", lambda name: None if name == "cupy" else module(name))
