@@ -1,0 +1,109 @@
+"""Each framework's training step, at its best settings, and how a step is timed."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from workloads import make_loss, make_step, model_and_batch
+
+ROUNDS = 7
+ROUND_SECONDS = 0.25
+
+
+class Runner(NamedTuple):
+    step: Callable[[], Any]  # returns the loss
+    synchronize: Callable[[], object]
+    peak_bytes: Callable[[], int]
+
+
+def hangsafe(name: str, captured: bool = True) -> Runner:
+    import hangsafe as hs
+
+    model, images, labels = model_and_batch(hs, name)
+    step = make_step(hs, model, make_loss(hs, model))
+    if captured:
+        step = hs.capture(step)
+    return Runner(lambda: step(images, labels), hs.cuda.synchronize, hs.cuda.max_memory_reserved)
+
+
+def pytorch(name: str, graphed: bool = False, compiled: bool = False) -> Runner:
+    import torch
+
+    torch.backends.cudnn.benchmark = True
+    model, images, labels = model_and_batch(torch, name)
+    loss = make_loss(torch, model)
+    step = make_step(torch, model, torch.compile(loss) if compiled else loss)
+    graph, losses = torch.cuda.CUDAGraph(), []
+    warm_up = torch.cuda.Stream()
+
+    def eager() -> Any:
+        losses[:] = [step(images, labels)]
+        return losses[0]
+
+    def replay() -> Any:
+        if not losses:
+            warm_up.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(warm_up):
+                for _ in range(3):
+                    eager()
+            with torch.cuda.graph(graph):
+                eager()
+        graph.replay()
+        return losses[0]
+
+    def peak_bytes() -> int:
+        # Tuning tries very large workspaces, which a training run does not need again.
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        for _ in range(2):
+            run()
+        return torch.cuda.max_memory_reserved()
+
+    run = replay if graphed else eager
+    return Runner(run, torch.cuda.synchronize, peak_bytes)
+
+
+def jax(name: str) -> Runner:
+    import jax_resnet
+
+    return Runner(*jax_resnet.training(name))
+
+
+# For each: the module to import before the clock starts, and how to make its runner.
+CONTENDERS: dict[str, tuple[str, Callable[[str], Runner]]] = {
+    "hangsafe": ("hangsafe.models", hangsafe),
+    "hangsafe-uncaptured": ("hangsafe.models", lambda name: hangsafe(name, captured=False)),
+    "torch-eager": ("torch._dynamo", pytorch),
+    "torch-graph": ("torch._dynamo", lambda name: pytorch(name, graphed=True)),
+    # Faster than mode="reduce-overhead", which leaves the optimizer out of the graph.
+    "torch-compile": ("torch._dynamo", lambda name: pytorch(name, graphed=True, compiled=True)),
+    "jax": ("jax_resnet", jax),
+}
+
+
+def seconds_for(runner: Runner, steps: int) -> float:
+    start = time.perf_counter()
+    for _ in range(steps):
+        runner.step()
+    runner.synchronize()
+    return time.perf_counter() - start
+
+
+def measure(runner: Runner, rounds: int = ROUNDS) -> dict[str, float]:
+    runner.synchronize()
+    first = seconds_for(runner, 1)
+    warm_up = first + seconds_for(runner, 4)
+    steps = max(int(ROUND_SECONDS * 3 / seconds_for(runner, 3)), 3)
+    times = [1000 * seconds_for(runner, steps) / steps for _ in range(rounds)]
+    return {
+        "median_ms": statistics.median(times),
+        "min_ms": min(times),
+        "max_ms": max(times),
+        "first_step_s": first,
+        "warm_up_s": warm_up,
+        "loss": runner.step().item(),
+        "peak_gib": runner.peak_bytes() / 2**30,
+    }
