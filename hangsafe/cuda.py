@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, cast
 
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 __all__ = [
     "CudaError",
     "OutOfMemoryError",
+    "callback",
     "device_count",
     "empty_cache",
     "get_device_name",
@@ -70,8 +71,36 @@ def op(
     """Records the CuPy work inside a `with` block as one op, which gets `reads` and then `writes` as CuPy arrays."""
     from hangsafe.backends.cuda import user_ops
 
+    name, reads, writes = _checked_name("op", name), _listed("op", "reads", reads), _listed("op", "writes", writes)
     backend, arrays = _arrays_for("op", [*reads, *writes], device)
     return user_ops.op(backend, name, arrays[: len(reads)], arrays[len(reads) :])
+
+
+@keywords
+def callback(
+    fn: Callable[[], object], reads: Sequence[Tensor] = (), name: str | None = None, device: Any = None
+) -> None:
+    """Runs `fn()` on the host once `reads` are computed and this thread's stream has got here. The stream waits."""
+    from hangsafe.backends.cuda import user_ops
+
+    if not callable(fn):
+        raise TypeError(f"hs.cuda.callback: fn must be callable, not {type(fn).__name__}")
+    name = _checked_name("callback", getattr(fn, "__name__", type(fn).__name__) if name is None else name)
+    backend, arrays = _arrays_for("callback", _listed("callback", "reads", reads), device)
+    user_ops.callback(backend, name, fn, arrays)
+
+
+def _checked_name(what: str, name: object) -> str:
+    if not isinstance(name, str):
+        raise TypeError(f"hs.cuda.{what}: name must be a str, not {type(name).__name__}")
+    return name or what  # an empty name would mark the op as finished
+
+
+def _listed(what: str, role: str, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """A tensor can be iterated too, which would give its rows."""
+    if isinstance(tensors, Tensor):
+        raise TypeError(f"hs.cuda.{what}: {role} must be a list of tensors, not one tensor")
+    return list(tensors)
 
 
 def _arrays_for(what: str, tensors: Sequence[Tensor], device: Any) -> tuple[CudaBackend, list[Any]]:

@@ -2,11 +2,185 @@
 
 from __future__ import annotations
 
-from ..rule import Rule
-from ..vocabulary import Relation
+from ..graph import Node
+from ..hang import Hang
+from ..rule import IF_EXPECTED, Rule, cycle_through, roots_of
+from ..sites import Site
+from ..vocabulary import Relation, awaited, label, listed
 
-CAUSES: list[Rule] = []
-LABELS: dict[str, str] = {}
-RELATIONS: dict[tuple[str, str], Relation] = {}
-WAITS: dict[str, str] = {}
-DOINGS: dict[str, str] = {}
+RELATIONS = {
+    ("stream", "callback"): Relation("is held up by"),
+    ("callback", "thread"): Relation("running on", clause=True),
+    ("callback", "gil"): Relation("cannot start without"),
+}
+LABELS = {"callback": 'host callback "{name}"'}
+WAITS = {"driver": 'the CUDA call "{name}"'}
+
+# By the name of a driver wait: why that call blocks, and what to do.
+_FULL_QUEUE = "A launch blocks once the launch queue is full", "release it before launching more"
+_BLOCKING_CALLS = {
+    "cudaFree": ("Freeing GPU memory waits for every running kernel", "release it before freeing memory"),
+    "module load": (
+        "A kernel's first launch loads its module, which waits for every running kernel",
+        "run each kernel once beforehand",
+    ),
+    "kernel launch": _FULL_QUEUE,
+    "graph launch": _FULL_QUEUE,
+}
+_ANY_CALL = (
+    "A sync, a free, a first launch, a copy to pageable memory and a full launch queue all wait for running kernels",
+    "release it before making that call",
+)
+
+
+def _stuck_stream(hang: Hang) -> Node | None:
+    streams = roots_of(hang, "stream") if hang.verdict == "stalled" and not hang.is_cycle else []
+    return min(streams, key=lambda stream: stream.stream_op is None, default=None)
+
+
+def _driver_caller(hang: Hang) -> Node | None:
+    """The thread whose call into CUDA is behind the stuck stream."""
+    if _stuck_stream(hang) is None:
+        return None
+    callers = [
+        (_BLOCKING_CALLS.get(node.wait["name"]) is _FULL_QUEUE, node)
+        for node in hang.reached
+        if node.wait and node.wait["kind"] == "driver" and hang.graph.blockers(node)
+    ]
+    # A free or a module load blocks other threads' launches too, so a launch is the last suspect.
+    return min(callers, key=lambda pair: pair[0])[1] if callers else None
+
+
+def _position(stream: Node) -> str:
+    """Where a stream has stopped, by the last marker that the GPU wrote."""
+    data = stream.data.get("stream")
+    if not data or not stream.stream_op:
+        return "in a library call or a copy, which write no marker"
+    text = f'in op "{stream.stream_op[0]}", launched at {stream.site}'
+    if data["graph_op"] and data["op"]:
+        text += f", inside the {data['op'][0]} at {Site(*data['op'][1:], function='')}"
+    return text
+
+
+def _stream_words(hang: Hang) -> dict[str, object]:
+    stream = _stuck_stream(hang)
+    assert stream
+    check = (
+        f"check the op at {stream.site} for an endless loop, or a wait on a value that is never written. cuDNN and "
+        "cuBLAS write no marker, so a call to them just after it shows under its name."
+        if stream.stream_op
+        else "check the cuDNN and cuBLAS calls since the stream's last sync, and any work launched on it outside "
+        "`hs.cuda.op`."
+    )
+    words: dict[str, object] = {"stream": label(stream), "position": _position(stream), "check": check}
+    if (caller := _driver_caller(hang)) and caller.wait:
+        words["reason"], words["remedy"] = _BLOCKING_CALLS.get(caller.wait["name"], _ANY_CALL)
+        words["call"] = caller.site or "that line"
+    return words
+
+
+def _lines_of(*nodes: Node | None) -> list[Site]:
+    sites = [node.site for node in nodes if node and node.site and node.site.is_users]
+    return list({(site.file, site.line): site for site in sites}.values())
+
+
+def _callback_before(hang: Hang, kind: str) -> tuple[Node, Node] | None:
+    """A host callback in the hang, with the node of this kind that it waits for."""
+    for callback in (node for node in hang.reached if node.kind == "callback" and hang.verdict != "slow"):
+        for blocker in hang.graph.blockers(callback):
+            if blocker.kind == kind:
+                return callback, blocker
+    return None
+
+
+def _stream_of(hang: Hang, callback: Node) -> Node | None:
+    streams = (node for node in hang.reached if node.kind == "stream")
+    return next((stream for stream in streams if callback in hang.graph.blockers(stream)), None)
+
+
+def _gil_holder(hang: Hang) -> Node | None:
+    pair = _callback_before(hang, "gil")
+    return next(iter(hang.graph.blockers(pair[1])), None) if pair else None
+
+
+def _gil_words(hang: Hang) -> dict[str, object]:
+    pair, holder = _callback_before(hang, "gil"), _gil_holder(hang)
+    assert pair and holder
+    return {"callback": label(pair[0]), "holder": label(holder), "call": holder.site or "the top of its stack"}
+
+
+def _gil_sites(hang: Hang) -> list[Site]:
+    pair = _callback_before(hang, "gil")
+    return _lines_of(_gil_holder(hang), pair and _stream_of(hang, pair[0]))
+
+
+def _cycle_words(hang: Hang) -> dict[str, object]:
+    clauses = []
+    for callback in roots_of(hang, "callback"):
+        clauses += [f"{label(callback)} waits for {awaited(hang.graph, on)}" for on in hang.graph.blockers(callback)]
+    for lock in roots_of(hang, "lock"):
+        clauses += [f"{label(holder)} holds {label(lock)}" for holder in hang.graph.blockers(lock)]
+    return {"cycle": listed(clauses)}
+
+
+def _running_callback(hang: Hang) -> Node | None:
+    pair = _callback_before(hang, "thread")
+    return pair[0] if pair and pair[1] in hang.roots else None
+
+
+def _running_sites(hang: Hang) -> list[Site]:
+    callback = _running_callback(hang)
+    assert callback
+    return _lines_of(*hang.graph.blockers(callback), _stream_of(hang, callback))
+
+
+def _running_words(hang: Hang) -> dict[str, object]:
+    callback = _running_callback(hang)
+    assert callback
+    return {"callback": label(callback)}
+
+
+_HAND_OVER = "do not wait in a host callback: have it hand its work to another thread."
+_STOPPED = "{stream} has stopped {position}; a very long kernel looks the same."
+
+CAUSES = [
+    Rule(
+        "callback-needs-gil",
+        lambda hang: _gil_holder(hang) is not None,
+        "The stream is held up by {callback}, which needs the GIL, and {holder} keeps the GIL.",
+        "release the GIL around the blocking call at {call}, or sync with `hs.cuda.synchronize()` before it.",
+        _gil_words,
+        _gil_sites,
+    ),
+    Rule(
+        "callback-cycle",
+        cycle_through("callback"),
+        "A stream cannot go on until its callback returns, and the waits form a cycle: {cycle}.",
+        _HAND_OVER,
+        _cycle_words,
+    ),
+    Rule(
+        "callback-stalled",
+        lambda hang: _running_callback(hang) is not None,
+        "The stream is held up by {callback}{at}; no progress was seen, though a poll that would have ended looks "
+        "the same.",
+        _HAND_OVER,
+        _running_words,
+        _running_sites,
+    ),
+    Rule(
+        "driver-blocked",
+        lambda hang: _driver_caller(hang) is not None,
+        "{reason}, and " + _STOPPED,
+        "if that op waits for something that the host does after {call}, {remedy}. Otherwise {check}",
+        _stream_words,
+        lambda hang: _lines_of(_stuck_stream(hang), _driver_caller(hang)),
+    ),
+    Rule(
+        "stream-stalled",
+        lambda hang: _stuck_stream(hang) is not None,
+        "The GPU's " + _STOPPED,
+        "{check}" + IF_EXPECTED,
+        _stream_words,
+    ),
+]

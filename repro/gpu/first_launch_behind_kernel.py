@@ -1,0 +1,18 @@
+"""A kernel's first launch waits for one that waits for the host.
+
+The kernel waits for the host, and the host would release it on the next line.
+"""
+
+# repro expect: stalled driver-blocked
+# repro needs: gpu
+# repro says: "consume"
+
+from _flag import warm_up
+
+import hangsafe as hs
+
+x, produced = warm_up()
+with hs.cuda.op("consume"):  # blamed
+    produced.launch_waiting_kernel()
+x.exp().sum()  # blamed
+produced.set()
