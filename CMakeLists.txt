@@ -11,9 +11,10 @@ find_package(pybind11 CONFIG REQUIRED)
 
 file(GLOB core CONFIGURE_DEPENDS csrc/journal/*.cpp csrc/graph/*.cpp csrc/watchdog/*.cpp csrc/engine/*.cpp)
 file(GLOB bindings CONFIGURE_DEPENDS csrc/bindings/*.cpp)
+file(GLOB agent CONFIGURE_DEPENDS csrc/agent/*.cpp)
 
 # NO_EXTRAS keeps the symbols, which name the frames of native stacks in reports.
-pybind11_add_module(_native NO_EXTRAS ${core} ${bindings})
+pybind11_add_module(_native NO_EXTRAS ${core} ${bindings} ${agent})
 target_include_directories(_native PRIVATE csrc)
 target_compile_options(_native PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
 target_link_libraries(_native PRIVATE Threads::Threads)
@@ -22,18 +23,9 @@ target_link_libraries(_native PRIVATE Threads::Threads)
 set_target_properties(_native PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 set_source_files_properties(${core} PROPERTIES UNITY_GROUP core)
 set_source_files_properties(${bindings} PROPERTIES UNITY_GROUP bindings)
+set_source_files_properties(${agent} PROPERTIES UNITY_GROUP agent)
 
 install(TARGETS _native LIBRARY DESTINATION hangsafe)
-
-# The agent's module stands apart, since it is loaded into jobs that use nothing else of hangsafe's.
-file(GLOB agent CONFIGURE_DEPENDS csrc/agent/*.cpp)
-if(agent)
-  pybind11_add_module(_agent NO_EXTRAS ${agent})
-  target_include_directories(_agent PRIVATE csrc)
-  target_compile_options(_agent PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
-  target_link_libraries(_agent PRIVATE Threads::Threads)
-  install(TARGETS _agent LIBRARY DESTINATION hangsafe)
-endif()
-
+install(FILES hangsafe/agent/boot/hangsafe.pth DESTINATION . OPTIONAL)
 install(DIRECTORY repro/ DESTINATION hangsafe_watchdog/repro/cases
         FILES_MATCHING PATTERN "*.py" PATTERN "__pycache__" EXCLUDE)

@@ -9,6 +9,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias, TypedDict, final, type_check_only
 
+agent: Any
 FORMAT_VERSION: int
 WAIT_BUCKETS: tuple[float, ...]
 """Upper bounds of the wait histograms in seconds. One more bucket counts all longer waits."""
@@ -79,6 +80,13 @@ class EventData(TypedDict):
     site: _Site | None
 
 @type_check_only
+class StackData(TypedDict):
+    tid: int
+    name: str  # Empty for a thread that has recorded nothing.
+    holds_gil: bool
+    frames: list[_Site]  # Python's only, innermost first.
+
+@type_check_only
 class Histogram(TypedDict):
     counts: list[int]  # For each bucket, not cumulative.
     seconds: float
@@ -95,7 +103,7 @@ class Status(TypedDict):
     overflowed: bool  # Something is unrecorded now, so no node is provable.
     now_ns: int
     started_ns: int
-    heartbeat_ns: int  # The watchdog thread's last tick.
+    heartbeat_ns: int  # The watchdog thread's last tick, or 0 if it has not been started.
     pending_ops: int
     finished_ops: int
     steps: int
@@ -115,6 +123,7 @@ class Snapshot(Status):
     nodes: list[NodeData]
     events: list[EventData]  # Oldest first.
     incident: Incident | None  # Set in a frozen snapshot.
+    stacks: list[StackData]  # The same, and taken before any wait was made to raise.
 
 @type_check_only
 class Solution(TypedDict):
@@ -154,6 +163,8 @@ class Reader:
         """
     def fail_wait(self, serial: int, message: str = "") -> None:
         """The mailbox: make that wait raise DeadlockError, if it is raisable and still going."""
+    def stacks(self, timeout: float = 1.0) -> list[StackData] | None:
+        """Ask the process's watchdog thread, which needs neither ptrace nor the GIL. None if it does not answer."""
     def close(self) -> None: ...
 
 def read_journal(path: str | os.PathLike[str]) -> Snapshot:
@@ -190,8 +201,11 @@ def user_site() -> _Site:
     Failing that, the innermost in site-packages, then the innermost outside hangsafe.
     """
 
-def label(name: str) -> int:
+def label(name: str, /) -> int:
     """Intern (name, the user's line) as a 32-bit id, never 0. It also serves as a `site` below."""
+
+def site(file: str, line: int, function: str) -> int:
+    """Intern any line as a `site`."""
 
 def describe_label(label: int) -> tuple[str, str, int]:
     """(name, file, line)"""
@@ -202,6 +216,9 @@ _Target: TypeAlias = Node | Stream | int
 
 def thread_id() -> int:
     """The calling thread's node id. Once the thread ends, an edge to it leads to a "gone" node."""
+
+def gil() -> int:
+    """The GIL, as a target. Its node shows only while one thread keeps it from others, and is never provable."""
 
 @final
 class Node:
@@ -260,8 +277,13 @@ class Wait:
     def expire(self) -> None:
         """Say that the wait timed out, so that its end is not progress."""
 
-def driver_wait(name: str, *, provable: bool = False) -> Wait:
-    """A wait of kind "driver" on what every busy stream has been given so far."""
+@final
+class DriverWait:
+    def __enter__(self) -> DriverWait: ...
+    def __exit__(self, *exc_info: object) -> None: ...
+
+def driver_wait(name: str, /, site: int = 0, *, provable: bool = False) -> DriverWait:
+    """A wait of kind "driver" on what every busy stream has been given so far. A `site` saves finding one."""
 
 @final
 class Span:
@@ -334,8 +356,12 @@ def start(
     raise_deadlocks: bool,
     watcher_lock: bytes,
     reporter: Sequence[bytes],
+    lazy_watchdog: bool = False,
 ) -> str:
     """Open the journal and start the watchdog thread. Returns why there is no file, or ""."""
+
+def need_watchdog() -> None:
+    """Start the thread if `lazy_watchdog` put it off. The engine, a stream and a raisable wait all do."""
 
 def started() -> bool: ...
 def stop() -> None:

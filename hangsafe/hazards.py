@@ -53,8 +53,9 @@ def taking_lock(held: Sequence[Taking], lock: Taking) -> None:
             _warn_of_orders([*way_back, order])
 
 
-def waiting_in_op(op: str, op_site: int, site: int, needed: str, needed_site: int, pool: str, workers: int) -> None:
+def waiting_in_op(facts: tuple[str, int, int, str, int, str, int]) -> None:
     """The native engine calls this when an op waits for another that has yet to get a worker of the same pool."""
+    op, op_site, site, needed, needed_site, pool, workers = facts
     enough = "It has no other" if workers == 1 else f"If all {workers} wait like this at once, none is left to run it"
     _warn_once(
         "pool-hazard",

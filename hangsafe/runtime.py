@@ -15,6 +15,10 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
+# The agent sets these before the start. One more thread would change a plain program: os.fork would warn, for one.
+lazy_watchdog = False  # Start the thread only once hangsafe's own waits are used.
+small_journal = False
+
 _forked_from: int | None = None
 _exit_steps: list[Callable[[], None]] = []
 
@@ -27,11 +31,12 @@ def start() -> None:
     is_child = _is_multiprocessing_child()
     problem = _native.start(
         directory=os.fsencode(options.journal_dir),
-        small=is_child or _forked_from is not None,
+        small=small_journal or is_child or _forked_from is not None,
         stall_after=options.stall_after,
         raise_deadlocks=options.on_hang == "raise",
         watcher_lock=os.fsencode(options.watcher or ""),
         reporter=[os.fsencode(word) for word in _reporter_command(options)],
+        lazy_watchdog=lazy_watchdog,
     )
     if problem:
         warn(

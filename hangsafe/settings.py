@@ -25,6 +25,7 @@ class Settings:
     markers: bool
     tf32: bool
     warnings: bool
+    watch: bool
     cache_dir: str
     journal_dir: str
     stall_after: float
@@ -35,6 +36,7 @@ class Settings:
     listen: str | None
     on_report: str | None
     watcher: str | None
+    token: str | None
 
     def __init__(self, values: Mapping[str, object]) -> None:
         self.__dict__.update(values)
@@ -46,7 +48,7 @@ class Settings:
         raise AttributeError("settings are read-only")
 
     def __repr__(self) -> str:
-        fields = ", ".join(f"{name}={value!r}" for name, value in self.__dict__.items())
+        fields = ", ".join(f"{name}={value!r}" for name, value in self.__dict__.items() if name != "token")
         return f"Settings({fields})"
 
 
@@ -114,6 +116,7 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     "markers": _switch,
     "tf32": _switch,
     "warnings": _switch,
+    "watch": _switch,
     "cache_dir": _path,
     "journal_dir": _path,
     "stall_after": _seconds,
@@ -124,6 +127,7 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     "listen": _address,
     "on_report": str,
     "watcher": _path,
+    "token": str,
 }
 
 
@@ -142,6 +146,7 @@ def _defaults(environ: Mapping[str, str]) -> dict[str, object]:
         "markers": True,
         "tf32": True,
         "warnings": True,
+        "watch": False,
         "cache_dir": os.path.join(cache_home, "hangsafe"),
         "journal_dir": f"/dev/shm/hangsafe-{os.geteuid()}",
         "stall_after": 30.0,
@@ -152,6 +157,7 @@ def _defaults(environ: Mapping[str, str]) -> dict[str, object]:
         "listen": None,
         "on_report": None,
         "watcher": None,
+        "token": None,
     }
 
 

@@ -2,6 +2,8 @@
 // state half changed.
 #include "engine/engine.h"
 
+#include <set>
+
 #include "bindings/python.h"
 
 namespace hangsafe::bindings {
@@ -38,7 +40,11 @@ Engine& the_engine() {
   static const journal::Journal* owner = nullptr;
   static Engine* engine = nullptr;
   journal::Journal& journal = this_thread().journal();
-  if (std::exchange(owner, &journal) != &journal) engine = new Engine(journal, sleep_without_gil);
+  if (owner != &journal) {
+    need_watchdog();
+    engine = new Engine(journal, sleep_without_gil);
+    owner = &journal;
+  }
   return *engine;
 }
 
@@ -54,6 +60,22 @@ engine::OpPtr push_task(const py::dict& tasks, const py::int_& key, const py::ob
   return op;
 }
 
+void warn_of_hazard(engine::Var& var, bool write, journal::Site site) {
+  static auto& warned = *new std::set<std::pair<journal::Site, journal::Site>>;
+  const auto hazard = the_engine().find_hazard(var, write);
+  if (!hazard || !warned.emplace(site, hazard->needed_site).second) return;
+  const py::tuple facts = py::make_tuple(to_str(hazard->waiter), hazard->waiter_site, site, to_str(hazard->needed),
+                                         hazard->needed_site, to_str(hazard->pool), hazard->workers);
+  call_python(py::module_::import("hangsafe.hazards").attr("waiting_in_op"), facts);
+}
+
+bool wait_for_var(engine::Var& var, bool write, Engine::Timeout timeout) {
+  if (var.is_ready(write)) return true;
+  const journal::Site site = here();
+  if (!timeout) warn_of_hazard(var, write, site);
+  return the_engine().wait(var, write, timeout, site);
+}
+
 }  // namespace
 
 void bind_engine(py::module_& module) {
@@ -64,9 +86,7 @@ void bind_engine(py::module_& module) {
   py::class_<Var, engine::VarPtr>(module, "Var", py::is_final())
       .def(py::init([](const py::str& name) { return std::make_shared<Var>(to_utf8(name)); }))
       .def_property_readonly("name", [](const Var& var) { return to_str(var.name()); })
-      .def("wait", [](Var& var, bool write, Engine::Timeout timeout) {
-        return var.is_ready(write) || the_engine().wait(var, write, timeout, here());
-      });
+      .def("wait", wait_for_var);
 
   // Never freed, because ops and sleeping workers point to it.
   py::class_<Pool, std::unique_ptr<Pool, py::nodelete>>(module, "Pool", py::is_final())

@@ -16,13 +16,16 @@ void stop_watchdog() {
 }
 
 py::str start_runtime(const py::bytes& directory, bool small, double stall_after, bool raise_deadlocks,
-                      const py::bytes& watcher_lock, std::vector<std::string> reporter) {
+                      const py::bytes& watcher_lock, std::vector<std::string> reporter, bool lazy_watchdog) {
+  const watchdog::Interpreter* interpreter = this_interpreter();
   if (journal::Journal::current()) return py::str("");
   journal::Journal& journal = journal::Journal::open(directory, small);
-  the_watchdog = new watchdog::Watchdog(journal, {stall_after, raise_deadlocks, watcher_lock, std::move(reporter)});
+  the_watchdog =
+      new watchdog::Watchdog(journal, {stall_after, raise_deadlocks, watcher_lock, std::move(reporter), interpreter});
   watchdog_pid = ::getpid();
   // C's handlers run after the interpreter is gone, so a hang while it shuts down is still seen.
   [[maybe_unused]] static const int once = std::atexit(stop_watchdog);
+  if (!lazy_watchdog) the_watchdog->start();
   this_thread();
   return to_str(journal.problem());
 }
@@ -92,6 +95,15 @@ journal::Journal& the_journal() {
   return *journal::Journal::current();
 }
 
+void need_watchdog() {
+  the_journal();
+  the_watchdog->start();
+}
+
+journal::Id gil_id() {
+  return journal::load(the_journal().header().gil.node);
+}
+
 journal::Thread& this_thread() {
   if (journal::Thread* known = journal::Thread::current_if_known()) return *known;
   the_journal();
@@ -111,12 +123,16 @@ PYBIND11_MODULE(_native, module) {
   module.attr("FORMAT_VERSION") = journal::kFormatVersion;
   module.attr("WAIT_BUCKETS") = py::tuple(py::cast(journal::kWaitBuckets));
   module.def("start", start_runtime, py::kw_only(), "directory"_a, "small"_a, "stall_after"_a, "raise_deadlocks"_a,
-             "watcher_lock"_a, "reporter"_a);
+             "watcher_lock"_a, "reporter"_a, "lazy_watchdog"_a = false);
+  module.def("need_watchdog", need_watchdog);
   module.def("started", [] { return journal::Journal::current() != nullptr; });
   module.def("stop", stop_watchdog);
+  module.def("gil", gil_id);
   bind_sites(module);
   bind_recording(module);
   bind_streams(module);
+  bind_driver_wait(module);
   bind_watching(module);
   bind_engine(module);
+  bind_agent(module);
 }

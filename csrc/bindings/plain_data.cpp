@@ -196,6 +196,35 @@ py::dict status_to_python(const journal::Image& image) {
                   "wait_durations"_a = durations);
 }
 
+py::list stacks_to_python(std::string_view stacks, const journal::Image& image) {
+  std::unordered_map<uint32_t, std::string_view> names;
+  for (const journal::Record& record : image.records) {
+    const journal::Body& body = record.body;
+    if (journal::is_thread(body.id) && !(body.flags & journal::kMoreEdges)) names[body.index] = get_text(body.name);
+  }
+  names.try_emplace(image.header.pid, "MainThread");
+  auto field = [&] {
+    const std::string text(stacks.substr(0, stacks.find('\0')));
+    stacks.remove_prefix(std::min(text.size() + 1, stacks.size()));
+    return text;
+  };
+  py::list threads, frames;
+  while (!stacks.empty()) {
+    const long line = std::strtol(field().c_str(), nullptr, 10);
+    const std::string function = field(), file = field();
+    if (line >= 0) {
+      frames.append(py::make_tuple(to_str(file), line, to_str(function)));
+      continue;
+    }
+    const auto tid = static_cast<uint32_t>(std::strtoul(function.c_str(), nullptr, 10));
+    frames = py::list();
+    threads.append(
+        py::dict("tid"_a = tid, "name"_a = to_str(names[tid]), "holds_gil"_a = file == "gil", "frames"_a = frames));
+  }
+  threads.attr("reverse")();  // CPython lists the newest thread first.
+  return threads;
+}
+
 py::dict snapshot_to_python(const journal::Snapshot& snapshot) {
   const journal::Header& header = snapshot.image.header;
   SnapshotWriter writer(snapshot.image);
@@ -206,6 +235,7 @@ py::dict snapshot_to_python(const journal::Snapshot& snapshot) {
   py::dict result = status_to_python(snapshot.image);
   result["nodes"] = nodes;
   result["events"] = events;
+  result["stacks"] = stacks_to_python(snapshot.image.stacks, snapshot.image);
   result["incident"] = py::none();
   if (const std::string_view verdict = name_of(kVerdictNames, header.incident_verdict); !verdict.empty()) {
     result["incident"] =

@@ -6,6 +6,7 @@
 
 #include "journal/reader.h"
 #include "journal/wait.h"
+#include "watchdog/interpreter.h"
 
 namespace hangsafe::bindings {
 
@@ -38,6 +39,26 @@ class WithoutGil {
   PyThreadState* state_;
 };
 
+// For a function that CPython calls directly: turns what `body` throws into a Python exception.
+template <typename Body>
+PyObject* guarded(Body body) {
+  try {
+    return body();
+  } catch (py::error_already_set& error) {
+    error.restore();
+  } catch (const py::builtin_exception& error) {
+    error.set_error();
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what());
+  }
+  return nullptr;
+}
+
+template <typename Function>
+PyCFunction as_method(Function* function) {
+  return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
+}
+
 // Calls Python code, with at most one argument.
 py::object call_python(py::handle function, py::handle argument = {});
 
@@ -52,6 +73,14 @@ py::str to_str(std::string_view text);
 journal::Journal& the_journal();
 journal::Thread& this_thread();
 
+// Starts the runtime, and the watchdog thread if that was put off.
+void need_watchdog();
+
+const watchdog::Interpreter* this_interpreter();
+
+// The id of the GIL's node in the current journal.
+journal::Id gil_id();
+
 // The user's line, entered in the journal.
 journal::Site here();
 
@@ -63,7 +92,9 @@ py::dict snapshot_to_python(const journal::Snapshot& snapshot);
 void bind_sites(py::module_& module);
 void bind_recording(py::module_& module);
 void bind_streams(py::module_& module);
+void bind_driver_wait(py::module_& module);
 void bind_watching(py::module_& module);
 void bind_engine(py::module_& module);
+void bind_agent(py::module_& module);
 
 }  // namespace hangsafe::bindings

@@ -85,6 +85,7 @@ void Node::count_progress() {
 Edge edge_to(py::handle target) {
   if (PyLong_Check(target.ptr())) {
     const auto id = target.cast<Id>();
+    if (id == gil_id()) return {id};
     if (!journal::is_thread(id)) throw py::value_error(std::to_string(id) + " is not a thread's id");
     this_thread();
     return {Thread::id_after_fork(id)};
@@ -112,6 +113,7 @@ bool RecordedWait::is_on_this_thread() const {
 void RecordedWait::enter() {
   if (wait_) throw std::runtime_error("this wait has already begun");
   Thread& thread = this_thread();
+  if (spec_.flags & journal::kRaisable) need_watchdog();
   spec_.site = here();
   journal_ = &thread.journal();
   thread_ = thread.id();

@@ -67,4 +67,7 @@ journal::Edge edge_to(py::handle target);
 // The edge to all that a Stream has been given so far, if `target` is one.
 std::optional<journal::Edge> edge_to_stream(py::handle target);
 
+// The same for every stream that has not got that far. Valid until the next call.
+std::span<const journal::Edge> edges_to_busy_streams();
+
 }  // namespace hangsafe::bindings

@@ -23,6 +23,7 @@ enum class Owner { hangsafe, standard_library, package, user };
 struct Code {
   py::object alive;  // So that its address is not reused.
   Owner owner;
+  bool starts_child;  // In a forked child, the frames beyond this one are its parent's.
   uint32_t file;
   uint32_t function;
   std::unordered_map<uint64_t, Site> sites;  // By name and instruction.
@@ -86,6 +87,10 @@ class SiteTable {
     return site;
   }
 
+  Site intern(const py::str& file, uint32_t line, const py::str& function) {
+    return intern_place({line, 0, intern_text(file), intern_text(function)});
+  }
+
   void publish(Site site, journal::Journal& journal) {
     Place& place = at(site);
     if (place.journal == &journal) return;
@@ -133,7 +138,9 @@ class SiteTable {
     if (codes_.size() >= kMostCodes) std::exchange(codes_, {});
     const auto file = py::reinterpret_borrow<py::str>(raw->co_filename);
     const auto function = py::reinterpret_borrow<py::str>(raw->co_name);
-    Code code{object, owner_of(to_utf8(file)), intern_text(file), intern_text(function), {}};
+    const std::string path = to_utf8(file);
+    const bool starts_child = path.ends_with("/multiprocessing/process.py") && to_utf8(function) == "_bootstrap";
+    Code code{object, owner_of(path), starts_child, intern_text(file), intern_text(function), {}};
     return codes_.try_emplace(raw, std::move(code)).first->second;
   }
 
@@ -143,12 +150,15 @@ class SiteTable {
     auto frame = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
     while (frame) {
       auto* raw = reinterpret_cast<PyFrameObject*>(frame.ptr());
-      const Owner owner = code_of(raw).owner;
+      const Code& code = code_of(raw);
+      const Owner owner = code.owner;
+      const bool last = code.starts_child;
       if (owner == Owner::user) return frame;
       if (!best || owner > best_owner) {
         best = frame;
         best_owner = owner;
       }
+      if (last) break;
       frame = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetBack(raw)));
     }
     return best;
@@ -164,6 +174,15 @@ class SiteTable {
 };
 
 SiteTable* site_table = nullptr;  // Never freed, as it holds Python objects.
+
+// Every GPU launch calls this, so it does without pybind11's dispatch.
+PyObject* make_label(PyObject*, PyObject* name) {
+  return guarded([&] {
+    if (!PyUnicode_Check(name)) throw py::type_error("a label's name must be a str");
+    const uint32_t text = site_table->intern_text(py::reinterpret_borrow<py::str>(name));
+    return PyLong_FromUnsignedLong(published(site_table->current(text)));
+  });
+}
 
 }  // namespace
 
@@ -183,8 +202,13 @@ void bind_sites(py::module_& module) {
     return py::make_tuple(site_table->text(entry.file), entry.line, site_table->text(entry.function));
   });
   module.def(
-      "label", [](const py::str& name) { return published(site_table->current(site_table->intern_text(name))); },
-      py::arg("name"));
+      "site",
+      [](const py::str& file, uint32_t line, const py::str& function) {
+        return published(site_table->intern(file, line, function));
+      },
+      py::arg("file"), py::arg("line"), py::arg("function"));
+  static PyMethodDef functions[] = {{"label", make_label, METH_O}, {}};
+  if (PyModule_AddFunctions(module.ptr(), functions) != 0) throw py::error_already_set();
   module.def(
       "describe_label",
       [](Site label) {

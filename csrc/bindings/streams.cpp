@@ -27,6 +27,7 @@ class Stream {
  public:
   explicit Stream(const py::str& name) : journal_(the_journal()), name_(to_utf8(name)) {
     static const journal::Kind kind = journal::intern_kind("stream");
+    need_watchdog();
     entry_.body.site = here();
     const int slot = journal_.marker_slots().take();
     if (slot < 0)
@@ -146,19 +147,17 @@ class Stream {
   std::vector<journal::Edge> dependencies_;
 };
 
-std::unique_ptr<RecordedWait> driver_wait(const py::str& name, bool provable) {
-  static const journal::Kind kind = journal::intern_kind("driver");
-  std::vector<py::object> busy;
-  for (Stream* stream : Stream::all()) {
-    if (stream->is_inherited() || stream->reached(stream->submitted())) continue;
-    busy.push_back(py::cast(stream, py::return_value_policy::reference));
-  }
-  const std::string text = to_utf8(name);
-  const uint16_t flags = provable ? 0 : journal::kUnprovable;
-  return std::make_unique<RecordedWait>(journal::WaitSpec{kind, text, 0, flags}, std::move(busy));
-}
-
 }  // namespace
+
+std::span<const journal::Edge> edges_to_busy_streams() {
+  static auto& edges = *new std::vector<journal::Edge>;
+  edges.clear();
+  for (const Stream* stream : Stream::all()) {
+    if (!stream->is_inherited() && !stream->reached(stream->submitted()))
+      edges.push_back(stream->edge(stream->submitted()));
+  }
+  return edges;
+}
 
 std::optional<journal::Edge> edge_to_stream(py::handle target) {
   if (!py::isinstance<Stream>(target)) return std::nullopt;
@@ -177,7 +176,6 @@ void bind_streams(py::module_& module) {
       .def("wait", &Stream::wait, "sequence"_a, "check"_a, "timeout"_a = py::none())
       .def("read_marker_from", &Stream::read_marker_from, "address"_a)
       .def("depend", &Stream::depend, "sequence"_a, "target"_a, "until"_a = py::none());
-  module.def("driver_wait", driver_wait, "name"_a, py::kw_only(), "provable"_a = false);
   module.def("marker_region", [] {
     // Where pages are larger than the header, the region starts with the journal.
     const size_t page = ::sysconf(_SC_PAGESIZE);

@@ -14,7 +14,7 @@ std::string to_path(const py::object& path) {
 // The Python class Reader.
 class WatchedJournal {
  public:
-  explicit WatchedJournal(const py::object& path) : reader_(std::in_place, to_path(path)) {}
+  explicit WatchedJournal(const py::object& path) : reader_(std::make_shared<journal::Reader>(to_path(path))) {}
 
   py::dict status() const { return status_to_python(reader().read(journal::Depth::threads)); }
 
@@ -32,13 +32,24 @@ class WatchedJournal {
   void fail_wait(uint64_t serial, const py::str& message) const { reader().fail_wait(serial, to_utf8(message)); }
   void close() { reader_.reset(); }
 
+  py::object stacks(double timeout) const {
+    const journal::Image image = reader().read(journal::Depth::threads);
+    const auto asked = reader_;  // Another thread may close this one meanwhile.
+    std::optional<std::string> answer;
+    {
+      const WithoutGil released;
+      answer = asked->ask_for_stacks(timeout);
+    }
+    return answer ? py::object(stacks_to_python(*answer, image)) : py::none();
+  }
+
  private:
   const journal::Reader& reader() const {
     if (!reader_) throw py::value_error("the reader is closed");
     return *reader_;
   }
 
-  std::optional<journal::Reader> reader_;
+  std::shared_ptr<const journal::Reader> reader_;
   std::optional<watchdog::Sampler> sampler_;
 };
 
@@ -66,6 +77,7 @@ void bind_watching(py::module_& module) {
       .def("status", &WatchedJournal::status)
       .def("snapshot", &WatchedJournal::snapshot, "pid"_a = py::none())
       .def("fail_wait", &WatchedJournal::fail_wait, "serial"_a, "message"_a = "")
+      .def("stacks", &WatchedJournal::stacks, "timeout"_a = 1.0)
       .def("close", &WatchedJournal::close);
   py::class_<graph::Judge>(module, "Judge", py::is_final())
       .def(py::init<double>(), "stall_after"_a)

@@ -234,6 +234,10 @@ bool Engine::is_inside_op() const {
   return !ops_entered.empty() && ops_entered.back()->engine_ == this;
 }
 
+const Op* Engine::outermost_op() const {
+  return is_inside_op() && ops_entered.front()->engine_ == this ? ops_entered.front().get() : nullptr;
+}
+
 void Engine::leave(Op& op) {
   const Lock lock(mutex_);
   if (op.engine_ == this && op.is_async_ && !op.finished_) show(op, State::awaiting_done, {});

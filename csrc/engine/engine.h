@@ -94,6 +94,16 @@ class Op : public std::enable_shared_from_this<Op> {
   journal::Entry entry_;
 };
 
+// An op is about to wait for one that needs a worker of its own pool.
+struct PoolHazard {
+  std::string waiter;
+  journal::Site waiter_site;
+  std::string needed;
+  journal::Site needed_site;
+  std::string pool;
+  size_t workers;
+};
+
 class Engine {
  public:
   // Sleeps like Thread::sleep, with no limit if there is no Wait. It may throw to interrupt a wait.
@@ -123,6 +133,9 @@ class Engine {
   bool wait(Var& var, bool write, Timeout timeout, journal::Site site);
   bool wait_all(Timeout timeout, bool exiting, journal::Site site);
 
+  // What is wrong, if anything, with this thread waiting for `var`.
+  std::optional<PoolHazard> find_hazard(Var& var, bool write);
+
   // Finishes every pending op, whether it has run or not.
   void abandon();
 
@@ -131,6 +144,7 @@ class Engine {
  private:
   using Lock = std::unique_lock<std::mutex>;
 
+  const Op* outermost_op() const;
   void adopt(Var& var);
   void wait_for_room(Lock& lock, journal::Thread& thread, journal::Site site);
   void link(const OpPtr& op);

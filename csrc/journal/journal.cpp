@@ -46,7 +46,6 @@ Header describe_process(const Sizes& sizes, bool is_worker) {
       .start_ticks = stat_field(read_small_file("/proc/self/stat"), 22),
       .pid_namespace = pid_namespace.st_ino,
       .started_ns = now_ns(),
-      .heartbeat_ns = now_ns(),
   };
 }
 

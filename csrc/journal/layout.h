@@ -1,6 +1,7 @@
-// The journal's file format, which docs/journal.md describes. Any change here needs a new kFormatVersion.
+// The journal's file format, which docs/journal.md describes. A change that an older reader would misread needs a
+// new kFormatVersion.
 //
-//   Header | stream markers | records (threads first) | events | text
+//   Header | stream markers | records (threads first) | events | text | stacks, if any were taken
 //
 // Everything that changes is read and written as whole, aligned, atomic words.
 #pragma once
@@ -48,11 +49,28 @@ struct KindEntry {
   uint64_t waits[kWaitBuckets.size() + 1];
 };
 
-// The only part that another process writes: the message first, then the serial of the wait to fail.
+// Another process writes the message first, then the serial of the wait to fail.
 struct Mailbox {
   uint64_t serial;
   char message[1016];
 };
+
+// While `since_ns` is set, threads whose records say so are waiting for this node.
+struct GilEntry {
+  Id node;
+  uint64_t kind;
+  int64_t since_ns;
+};
+
+// Stacks are a series of three fields, each ended by a zero byte. A thread is "-1", its OS id, and "gil" if it holds
+// that. Its frames follow, innermost first: line, function and file.
+struct StacksEntry {
+  uint64_t wanted;  // Another process writes a new number here, and finds it in `served` once the stacks are there.
+  uint64_t served;
+  uint64_t bytes;
+};
+
+inline constexpr size_t kMostStackBytes = 512 << 10;
 
 struct Header {
   uint64_t magic;
@@ -85,6 +103,8 @@ struct Header {
 
   KindEntry kinds[kKinds];
   Mailbox mailbox;
+  GilEntry gil;
+  StacksEntry stacks;
 };
 
 struct Marker {
@@ -149,8 +169,8 @@ struct Record {
   uint64_t woken;   // The serial of a wait that is over, although its thread has not run yet.
   uint64_t failed;  // The serial of a wait that must raise.
   int64_t quiet_ns;
-  uint32_t bell;  // The futex that the thread sleeps on.
-  uint32_t padding;
+  uint32_t bell;       // The futex that the thread sleeps on.
+  uint32_t wants_gil;  // Its OS id, while it is kept waiting for the GIL.
 };
 
 struct Event {

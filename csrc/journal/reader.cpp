@@ -27,6 +27,22 @@ File reopen(const File& file, int flags) {
   return File(::open(("/proc/self/fd/" + std::to_string(file.fd())).c_str(), flags | O_CLOEXEC | O_NONBLOCK));
 }
 
+// A thread cannot record that it waits for the GIL, so the watchdog marks it, and the reader makes that a wait.
+void show_gil_wait(const Header& header, Record& record) {
+  Body& body = record.body;
+  if (!wants_gil(header, record) || (body.flags & kMoreEdges)) return;
+  if (is_waiting(record) && !(body.flags & kIdle)) return;  // The snapshot adds an edge to that wait.
+  body.serial = header.gil.since_ns + body.index;
+  body.since_ns = header.gil.since_ns;
+  body.deadline_ns = 0;
+  body.site = 0;
+  body.wait_kind = static_cast<Kind>(header.gil.kind);
+  body.flags = kUnprovable;
+  body.edge_count = 0;
+  ++body.generation;
+  set_text(body.wait_name, "");
+}
+
 }  // namespace
 
 Reader::Reader(const std::string& path) : path_(path) {
@@ -113,6 +129,7 @@ Image Reader::read(Depth depth) const {
   if (depth != Depth::threads || header.threads_used == header.sizes.threads) {
     read_records(header.sizes.threads, header.nodes_used, image.records);
   }
+  for (Record& record : image.records) show_gil_wait(header, record);
   if (depth != Depth::threads) {
     image.markers.resize(header.streams_used);
     copy(image.markers.data(), Offsets::markers, image.markers.size() * sizeof(Marker));
@@ -123,6 +140,7 @@ Image Reader::read(Depth depth) const {
     copy(&image.header.text_used, offsetof(Header, text_used), sizeof header.text_used);
     image.text.resize(std::min<uint64_t>(header.text_used, header.sizes.text_bytes));
     copy(image.text.data(), Offsets(header.sizes).text, image.text.size());
+    if (header.frozen_ns) image.stacks = read_stacks(header);
   }
   image.now_ns = header.frozen_ns ? header.frozen_ns : now_ns();
   return image;
@@ -141,12 +159,43 @@ void Reader::fail_wait(uint64_t serial, std::string_view message) const {
   }
 }
 
+std::string Reader::read_stacks(const Header& header) const {
+  std::string stacks(std::min<uint64_t>(header.stacks.bytes, kMostStackBytes), 0);
+  copy(stacks.data(), Offsets(header.sizes).end, stacks.size());
+  return stacks;
+}
+
+std::optional<std::string> Reader::ask_for_stacks(double timeout) const {
+  const int64_t asked_ns = now_ns();  // Also the request's number, so a later request's answer will do.
+  Image image;
+  read_header(image);
+  if (!image.alive || !image.header.heartbeat_ns) return std::nullopt;
+  const File file = reopen(file_, O_WRONLY);
+  const uint64_t number = std::max<uint64_t>(asked_ns, image.header.stacks.served + 1);
+  if (!file || !write_at(file, offsetof(Header, stacks.wanted), &number, sizeof number)) throw_errno(path_);
+  while (image.alive && !image.header.exited && now_ns() - asked_ns < to_ns(timeout)) {
+    ::usleep(5000);
+    read_header(image);
+    if (image.header.stacks.served >= number) {
+      read_header(image);  // The first read may have seen the number before the size.
+      return read_stacks(image.header);
+    }
+  }
+  return std::nullopt;
+}
+
+size_t write_stacks(const Journal& journal, std::string_view stacks) {
+  const File file(::open(journal.path().c_str(), O_WRONLY | O_NOFOLLOW | O_CLOEXEC));
+  return file && write_at(file, Offsets(journal.sizes()).end, stacks.data(), stacks.size()) ? stacks.size() : 0;
+}
+
 bool write_image(const Image& image, const std::string& path) {
   const std::string draft = path.substr(0, path.rfind('.')) + ".draft";
   const File file(::open(draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
   if (!file) return false;
   Header header = image.header;
   header.event_count = image.events.size();
+  header.stacks = {.bytes = image.stacks.size()};
   const Offsets offsets(header.sizes);
   const auto threads = std::span(image.records).first(header.threads_used);
   const auto nodes = std::span(image.records).subspan(header.threads_used);
@@ -156,7 +205,9 @@ bool write_image(const Image& image, const std::string& path) {
       write_at(file, offsets.records, threads.data(), threads.size_bytes()) &&
       write_at(file, offsets.records + header.sizes.threads * sizeof(Record), nodes.data(), nodes.size_bytes()) &&
       write_at(file, offsets.events, image.events.data(), image.events.size() * sizeof(Event)) &&
-      write_at(file, offsets.text, image.text.data(), image.text.size()) && ::rename(draft.c_str(), path.c_str()) == 0;
+      write_at(file, offsets.text, image.text.data(), image.text.size()) &&
+      write_at(file, offsets.end, image.stacks.data(), image.stacks.size()) &&
+      ::rename(draft.c_str(), path.c_str()) == 0;
   if (!written) ::unlink(draft.c_str());
   return written;
 }

@@ -30,6 +30,7 @@ struct Image {
   std::vector<Marker> markers;
   std::vector<Event> events;  // Oldest first.
   std::vector<char> text;
+  std::string stacks;  // Only in a frozen copy.
 
   size_t slot_of(size_t index) const {
     return index < header.threads_used ? index : index - header.threads_used + header.sizes.threads;
@@ -51,11 +52,15 @@ class Reader {
   Image read(Depth depth) const;
   void fail_wait(uint64_t serial, std::string_view message) const;
 
+  // Asks the process's watchdog thread for stacks, and sleeps until it answers or the time is up.
+  std::optional<std::string> ask_for_stacks(double timeout) const;
+
  private:
   void copy(void* destination, size_t offset, size_t bytes) const;
   void read_header(Image& image) const;
   void read_records(size_t first_slot, size_t count, std::vector<Record>& records) const;
   void read_events(Image& image) const;
+  std::string read_stacks(const Header& header) const;
 
   const Journal* own_ = nullptr;
   File file_;
@@ -64,6 +69,13 @@ class Reader {
 
 // Writes an image as a journal file, atomically. Returns whether it could.
 bool write_image(const Image& image, const std::string& path);
+
+// Puts stacks at the end of this process's journal file, and returns how many bytes it could.
+size_t write_stacks(const Journal& journal, std::string_view stacks);
+
+inline bool wants_gil(const Header& header, const Record& record) {
+  return header.gil.since_ns && is_thread(record.body.id) && record.wants_gil && record.wants_gil == record.body.index;
+}
 
 inline bool is_waiting(const Record& record) {
   const Body& body = record.body;

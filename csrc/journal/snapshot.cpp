@@ -107,6 +107,10 @@ Snapshot::Snapshot(const Image& image) : image(image) {
     if (source.marker) node.progress = source.marker->words[0] + source.marker->words[1] * 0x9e3779b97f4a7c15;
     if (node.thread) describe_thread(image, record, node);
     if (!node.thread || node.wait) add_targets(index, node, source);
+    if (node.wait && node.mode == graph::Mode::all && wants_gil(image.header, record)) {
+      node.targets.push_back(image.header.gil.node);
+      source.target_sites.push_back(0);
+    }
   }
 
   std::vector<Id> gone;

@@ -126,6 +126,8 @@ Blocked Process::blocked(int tid) const {
       if (arguments[1] & TIMER_ABSTIME) read_memory(arguments[2], &until, sizeof until);
       return {.in = In::sleep, .deadline = static_cast<uint64_t>(until.tv_sec) * 1'000'000'000 + until.tv_nsec};
     }
+    case SYS_futex:
+      return {.futex = arguments[0]};
     case SYS_nanosleep:
       return {.in = In::sleep};
     case SYS_restart_syscall:

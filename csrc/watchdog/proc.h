@@ -23,6 +23,7 @@ struct Blocked {
   enum class In { unknown, sleep, restarted_call, terminal, descriptor, child };
   In in = In::unknown;
   int fd = -1;            // Negative if it waits on several descriptors.
+  uint64_t futex = 0;     // The address that it sleeps on, if any.
   uint64_t deadline = 0;  // Tells one sleep from the next, where it is absolute and can be read.
 };
 

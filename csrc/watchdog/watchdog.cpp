@@ -37,7 +37,12 @@ Watchdog::Watchdog(journal::Journal& journal, const Options& options)
       reader_(journal),
       judge_(options.stall_after),
       sampler_(::getpid()),
-      reporter_(options.reporter, journal.path(), options.watcher_lock) {
+      reporter_(options.reporter, journal.path(), options.watcher_lock),
+      gil_(journal, options.interpreter) {}
+
+void Watchdog::start() {
+  if (thread_.joinable() || stopping_) return;
+  store(journal_.header().heartbeat_ns, now_ns());
   // The thread inherits this mask, so the job's signals go to the job's threads.
   sigset_t all, before;
   sigfillset(&all);
@@ -71,8 +76,12 @@ void Watchdog::tick() {
   const int64_t now = now_ns();
   store(journal_.header().heartbeat_ns, now);
   serve_mailbox();
+  serve_stacks();
 
-  const Waits waits = scan_waits(now);
+  const double gil_wanted_for = gil_.look(now);
+  Waits waits = scan_waits(now);
+  waits.any |= gil_wanted_for > 0;
+  waits.oldest = std::max(waits.oldest, gil_wanted_for);
   if (waits.digest == 0 && is_last_thread()) {
     finish();
     std::exit(0);
@@ -157,6 +166,14 @@ void Watchdog::serve_mailbox() {
   fail(serial, std::move(frozen));
 }
 
+void Watchdog::serve_stacks() {
+  journal::StacksEntry& shared = journal_.header().stacks;
+  const uint64_t wanted = load(shared.wanted);
+  if (wanted == load(shared.served) || !options_.interpreter) return;
+  store(shared.bytes, journal::write_stacks(journal_, options_.interpreter->stacks()));
+  store(shared.served, wanted);
+}
+
 std::shared_ptr<journal::Image> Watchdog::freeze(graph::Verdict verdict, uint64_t victim, bool is_new) {
   auto image = std::make_shared<journal::Image>(reader_.read(journal::Depth::everything));
   journal::Header& header = image->header;
@@ -168,6 +185,8 @@ std::shared_ptr<journal::Image> Watchdog::freeze(graph::Verdict verdict, uint64_
   header.mailbox = {};
   if (!is_new) return image;
 
+  // Once the victim has raised, it is too late for anyone to take these.
+  if (options_.interpreter && !journal_.path().empty()) image->stacks = options_.interpreter->stacks();
   const std::string path = journal::incident_path(journal_.path(), incidents_);
   if (!journal_.path().empty() && journal::write_image(*image, path)) {
     incident_files_.push_back(path);
@@ -215,13 +234,13 @@ bool Watchdog::has_unreported_incident() {
 }
 
 void Watchdog::stop() {
-  if (!thread_.joinable() || thread_.get_id() == std::this_thread::get_id()) return;
+  if (stopping_ || thread_.get_id() == std::this_thread::get_id()) return;
   {
     const std::lock_guard lock(mutex_);
     stopping_ = true;
   }
   stop_signal_.notify_all();
-  thread_.join();
+  if (thread_.joinable()) thread_.join();
   finish();
 }
 

@@ -1,8 +1,8 @@
 // The watchdog thread. It proves deadlocks in its own process, freezes them, fails a victim's wait, serves the mailbox,
 // and summons a reporter when a wait grows old.
 //
-// Contract: it sees the job only through the journal and /proc. It takes neither the GIL nor an engine lock, and calls
-// nothing in CUDA. With nobody waiting, a tick reads the thread table and no more.
+// Contract: it sees the job only through the journal, /proc and an Interpreter. It takes neither the GIL nor an engine
+// lock, and calls nothing in CUDA. With nobody waiting, a tick reads the thread table and no more.
 #pragma once
 
 #include <condition_variable>
@@ -13,6 +13,7 @@
 
 #include "graph/judge.h"
 #include "journal/reader.h"
+#include "watchdog/gil.h"
 #include "watchdog/reporter.h"
 #include "watchdog/sampler.h"
 
@@ -23,12 +24,16 @@ struct Options {
   bool raise_deadlocks = true;
   std::string watcher_lock;
   std::vector<std::string> reporter;
+  const Interpreter* interpreter = nullptr;
 };
 
 class Watchdog {
  public:
   Watchdog(journal::Journal& journal, const Options& options);
   ~Watchdog() { stop(); }
+
+  // Starts the thread, unless that has been done. Calls of this and `stop` must take turns.
+  void start();
 
   // Ends the thread, marks the journal as exited, and removes it unless a watcher still needs it.
   void stop();
@@ -51,6 +56,7 @@ class Watchdog {
   void examine(bool sample);
   void act_on(const graph::Finding& finding, const journal::Snapshot& snapshot);
   void serve_mailbox();
+  void serve_stacks();
   std::shared_ptr<journal::Image> freeze(graph::Verdict verdict, uint64_t victim, bool is_new);
   void fail(uint64_t serial, std::shared_ptr<const journal::Image> frozen);
   bool has_unreported_incident();
@@ -61,6 +67,7 @@ class Watchdog {
   graph::Judge judge_;
   Sampler sampler_;
   Reporter reporter_;
+  GilWatch gil_;
 
   uint64_t examined_digest_ = 0;
   int64_t examined_ns_ = 0;

@@ -28,9 +28,35 @@ def _is_lock_order(hang: Hang) -> bool:
     return hang.is_cycle and only_locks and len(roots_of(hang, "lock")) > 1
 
 
+def _gil_holder(hang: Hang) -> Node | None:
+    holders = [holder for node in hang.reached if node.kind == "gil" for holder in hang.graph.blockers(node)]
+    return holders[0] if holders and hang.verdict != "deadlock" else None
+
+
+def _gil_words(hang: Hang) -> dict[str, object]:
+    holder = _gil_holder(hang)
+    assert holder
+    return {"root": _in_role(hang, holder), "at": _at(holder), "doing": doing(hang.graph, holder, hang.verdict)}
+
+
+def _gil_sites(hang: Hang) -> list[Site]:
+    holder = _gil_holder(hang)
+    assert holder
+    sites = [node.site for node in (holder, _op_run_by(hang, holder)) if node]
+    return [site for site in sites if site and site.is_users]
+
+
 # The first row that applies is the cause.
 CAUSES = [
     *families.CAUSES,
+    Rule(
+        "gil-held",
+        lambda hang: _gil_holder(hang) is not None,
+        "No Python code can run, because the GIL is kept by {root}{at}, which {doing}.",
+        "make the native call at {site} release the GIL while it runs; with ctypes, use CDLL rather than PyDLL.",
+        _gil_words,
+        _gil_sites,
+    ),
     Rule("terminal-input", _excused_by("terminal"), ROOT, "answer the prompt."),
     Rule(
         "long-sleep",
@@ -58,6 +84,18 @@ CAUSES = [
     ),
     Rule("lock-cycle", _is_lock_order, CYCLE, "take {locks} in the same order everywhere."),
     Rule("lock-cycle", cycle_through("lock"), CYCLE, "release {locks} before waiting at {holder_site}."),
+    Rule(
+        "barrier-cycle",
+        cycle_through("barrier"),
+        CYCLE,
+        "make every party reach {barriers} the same number of times, and in the same order.",
+    ),
+    Rule(
+        "queue-cycle",
+        cycle_through("queue"),
+        CYCLE,
+        "do not wait at {site} for a thread that itself waits on {queues}; serve or close the queue first.",
+    ),
     Rule(
         "wait-cycle",
         lambda hang: hang.is_cycle,
@@ -154,6 +192,8 @@ def words_for(hang: Hang, sites: list[Site]) -> dict[str, object]:
         "site": sites[0] if sites else "the top of its stack",
         "cycle": _cycle(hang),
         "locks": listed([label(lock) for lock in locks]),
+        "barriers": listed([label(barrier) for barrier in roots_of(hang, "barrier")]),
+        "queues": listed([label(queue) for queue in roots_of(hang, "queue")]),
         "pools": listed([label(pool) for pool in roots_of(hang, "pool")]),
         "holder_site": next((holder.site for holder in holders if holder.site), "the line above"),
     }

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from .report import Stack
 from .sites import Site
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ class Node:
     data: NodeData
     pid: int
     seen_at: Site | None = None  # its line by other evidence, such as a stack, for when the journal has none
-    # Whatever a source tells its causes. "label" and "doing" replace the vocabulary's words for this node.
+    # Whatever a source tells its causes. "label", "doing" and "awaited" replace the vocabulary's words for this node.
     facts: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -73,6 +74,7 @@ class Graph:
         self.now_ns = now_ns
         self.nodes: dict[int, Node] = {}
         self.notes: list[str] = []  # evidence that a source could not get, for the report
+        self.stacks: list[Stack] = []  # of a frozen incident, taken by the job as it was frozen
 
     def add(self, pid: int, nodes: Iterable[NodeData]) -> None:
         self.nodes.update((data["id"], Node(data, pid)) for data in nodes)

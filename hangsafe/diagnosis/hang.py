@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from hangsafe import _native
 
 from .graph import Graph, Node
+from .inside import stacks_from
 
 if TYPE_CHECKING:
     from hangsafe._native import Finding, Snapshot
@@ -78,6 +79,7 @@ def frozen_hangs(snapshot: Snapshot) -> list[Hang]:
     """The hangs in a frozen snapshot, the victim's first. None, if it took other processes' evidence to see one."""
     graph = Graph(snapshot["now_ns"])
     graph.add(snapshot["pid"], snapshot["nodes"])
+    graph.stacks = stacks_from(snapshot["pid"], snapshot.get("stacks"))
     solution, incident = _native.solve(snapshot["nodes"]), snapshot["incident"]
     if incident and incident["verdict"] == "stalled":
         exiting = [node for node in graph.nodes.values() if _is_exiting(node)]

@@ -76,6 +76,15 @@ class Job:
 
 
 @dataclass
+class Event:
+    seconds_ago: float
+    pid: int
+    kind: str
+    text: str = ""
+    site: Site | None = None
+
+
+@dataclass
 class Report:
     verdict: str
     summary: str
@@ -87,6 +96,7 @@ class Report:
     threads: list[Stack] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # evidence that is missing, and why
     environment: dict[str, Any] = field(default_factory=dict)
+    events: list[Event] = field(default_factory=list)
 
     def to_json(self) -> dict[str, Any]:
         return {"version": VERSION, **dataclasses.asdict(self)}

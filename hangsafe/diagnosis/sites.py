@@ -5,14 +5,19 @@ from __future__ import annotations
 import os
 import re
 import tokenize
+from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from itertools import islice
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 # By the path's shape, since the job may run under another Python than its watcher.
-_LIBRARY = re.compile(r"/(site|dist)-packages/|/lib(64)?/python3\.\d+t?/|^<frozen ")
+_LIBRARY = re.compile(r"/(site|dist)-packages/|/lib(64)?/python3\.\d+t?/|^<frozen |^<string>$")
 _MAX_SOURCE_BYTES = 4 << 20
 _MAX_CODE_CHARACTERS = 200
+
+# Takes a file and a line number. A watcher that runs as root sets this, to read source with the job owner's rights.
+line_reader: ContextVar[Callable[[str, int], str] | None] = ContextVar("line_reader", default=None)
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,8 @@ class Site:
 
     def quoted(self) -> Site:
         """This site with its line of code, so that a report still reads well on another machine."""
+        if read := line_reader.get():
+            return replace(self, code=read(self.file, self.line).strip()[:_MAX_CODE_CHARACTERS])
         try:
             # Opening a FIFO or a device could block.
             if self.line < 1 or not os.path.isfile(self.file) or os.path.getsize(self.file) > _MAX_SOURCE_BYTES:

@@ -15,7 +15,13 @@ MAX_INDENT = 8
 MAX_TEXT_COLUMN = 64
 MIN_CODE_COLUMN = 12
 
-_TIMING = {"deadlock": "proven after {}", "stalled": "no progress for {}", "slow": "waiting for {}"}
+_TIMING = {
+    "deadlock": "proven after {}",
+    "stalled": "no progress for {}",
+    "slow": "waiting for {}",
+    "killed": "after waiting {}",
+    "running": "watched for {}",
+}
 
 
 def printable(text: object) -> str:

@@ -15,7 +15,7 @@ class Relation:
 
 
 # By node kind. The default reads: lock "stats".
-LABELS = {"thread": "{name}", "process": "process {name}"}
+LABELS = {"thread": "{name}", "process": "process {name}", "gil": "the GIL"}
 
 # By the kinds at an edge's two ends. The default is "waits for".
 RELATIONS = {
@@ -25,6 +25,9 @@ RELATIONS = {
     ("op", "thread"): Relation("running on", clause=True, shares_blame=True),
     ("pool", "thread"): Relation("needs to get back"),
     ("lock", "thread"): Relation("held by", clause=True, shares_blame=True),
+    ("gil", "thread"): Relation("held by", clause=True),
+    ("barrier", "thread"): Relation("not yet reached by", clause=True),
+    ("queue", "thread"): Relation("served by", clause=True),
 }
 
 # By wait kind, what a thread waits for where its targets would not say it well.
@@ -58,6 +61,8 @@ def relation(subject: Node, target: Node) -> Relation:
 
 def awaited(graph: Graph, node: Node) -> str:
     """What the node waits for, as a noun."""
+    if "awaited" in node.facts:
+        return node.facts["awaited"]
     if node.wait and node.wait["kind"] in WAITS:
         return WAITS[node.wait["kind"]].format(name=node.wait["name"]).strip()
     if blockers := graph.blockers(node):

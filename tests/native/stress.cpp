@@ -102,6 +102,7 @@ void record_and_read(journal::Journal& journal) {
 int main(int, char** arguments) {
   journal::Journal& journal = journal::Journal::open(arguments[1], true);  // Small, so that backpressure comes soon.
   watchdog::Watchdog watchdog(journal, {});
+  watchdog.start();
   Stress stress(journal);
   std::atomic<bool> pushing = true;
   std::vector<std::thread> workers, pushers, readers;
