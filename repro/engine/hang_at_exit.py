@@ -1,6 +1,6 @@
 """The script has ended, but an op still waits for its next item."""
 
-# repro expect: deadlock wait-cycle
+# repro expect: deadlock queue-cycle
 # repro says: exit
 
 import hangsafe as hs

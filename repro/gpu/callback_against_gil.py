@@ -22,7 +22,7 @@ synchronize.argtypes = [ctypes.c_void_p]
 
 x, syncing = warm_up()
 signal.alarm(LIMIT_S)  # ends the process with no need of the GIL
-sys.setswitchinterval(LIMIT_S)  # or the callback could ask for the GIL between the last two lines
+sys.setswitchinterval(0.25)  # so that the callback cannot force a switch between the last two lines
 with hs.cuda.op("step"):
     syncing.launch_waiting_kernel()  # holds the callback back until this thread has the GIL for good
 hs.cuda.callback(lambda: print("step done"), name="log loss")  # blamed

@@ -5,7 +5,7 @@ share. A replica that finds the state taken gets on with the other head, so the 
 was never confirmed: this is a hazard that its stacks allow.
 """
 
-# repro expect: deadlock barrier-order|wait-cycle
+# repro expect: deadlock barrier-cycle
 # repro says: "head.norm"
 # repro says: "aux.norm"
 # repro modelled-on: apache/mxnet 19056

@@ -15,11 +15,12 @@ from hangsafe.backends.cuda import driver, user_ops
 
 libc, handle, launches = ctypes.PyDLL(None), ctypes.c_ulong(), []
 node = _native.Stream("pretend")
+word = ctypes.c_uint64.from_address(node.marker_address)
 
 def mark(name):
     sequence = node.next()
-    if name:
-        ctypes.c_uint64.from_address(node.marker_address).value = _native.label(name) << 32 | sequence
+    if name and user_ops._pending:  # whose label has the caller's line, and not this one
+        word.value = user_ops._pending[1].site << 32 | sequence
     return sequence
 
 def library_call(name):
@@ -34,18 +35,24 @@ driver.call = lambda name, stream, function, data: launches.append((function, da
 
 def reach_the_callback():
     libc.pthread_create(ctypes.byref(handle), None, *launches.pop())
+
+def sync():
+    def go_on_after_the_callback():
+        if not user_ops._pending:
+            word.value = node.submitted
+    node.wait(node.submitted, go_on_after_the_callback)  # the sync
 """
 
 
 def test_a_callback_that_cannot_get_the_gil_is_named(tmp_path):
     source = """
-sys.setswitchinterval(100)
+sys.setswitchinterval(0.25)
 user_ops.callback(backend, "log loss", print, [])
 with _native.driver_wait("extension sync"):
     reach_the_callback()
     libc.pthread_join(handle, None)
 """
-    with Job(tmp_path, PRETEND_DRIVER + source, watch=["--stall-after=1"]) as job:
+    with Job(tmp_path, PRETEND_DRIVER + source, watch=["--stall-after=2"]) as job:
         report = job.wait_for_report("stalled")
     assert report["cause"]["kind"] == "callback-needs-gil", job.stderr
     assert 'host callback "log loss", which needs the GIL, and MainThread keeps' in report["summary"]
@@ -62,21 +69,22 @@ try:
     with history:
         user_ops.callback(backend, "log", log, [])
         reach_the_callback()
-        node.wait(node.submitted, None)
-except hs.DeadlockError as error:
-    print(error.report["cause"]["kind"], error.report["summary"], file=sys.stderr)
+        sync()
+except hs.DeadlockError:
+    print("DeadlockError", file=sys.stderr)
 """
     job = run(tmp_path, PRETEND_DRIVER + source, watch=[])
-    assert job.returncode == 0 and "callback-cycle" in job.stderr, job.stderr
-    assert 'host callback "log" waits for lock "history"' in job.stderr
-    assert {job.line("in the callback"), job.line("node.wait")} <= blamed_lines(job.reports[0])
+    assert job.returncode == 0 and "DeadlockError" in job.stderr, job.stderr
+    assert job.reports[0]["cause"]["kind"] == "callback-cycle"
+    assert 'host callback "log" waits for lock "history"' in job.reports[0]["summary"]
+    assert {job.line("in the callback"), job.line("# the sync")} <= blamed_lines(job.reports[0])
 
 
 def test_a_callback_that_does_not_return_is_named(tmp_path):
     source = """
 user_ops.callback(backend, "upload", lambda: signal.pause(), [])
 reach_the_callback()
-node.wait(node.submitted, None)
+sync()
 """
     with Job(tmp_path, PRETEND_DRIVER + source, watch=["--stall-after=1"]) as job:
         report = job.wait_for_report("stalled")

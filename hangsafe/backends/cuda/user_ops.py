@@ -105,7 +105,7 @@ class _Callback:
         self._backend, self._fn = backend, fn
 
     def run(self) -> None:
-        threading.current_thread().name = "CUDA's callback thread"
+        threading.current_thread().name = "cuda-callbacks"
         self.node.clear()
         self.node.hold(None, self.site)
         try:

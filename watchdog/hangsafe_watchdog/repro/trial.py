@@ -27,6 +27,7 @@ STALL_AFTER_S = 2.0
 TIMEOUT_S = 60.0
 _POLL_S = 0.05
 _GRACE_S = 2.0
+_ENDINGS = 20
 _OUTPUT_BYTES = 4000
 
 
@@ -61,6 +62,8 @@ class Outcome:
 
 
 def run(case: Case, cancelled: threading.Event) -> Outcome:
+    if cancelled.is_set():
+        return Outcome(None, None, 0, "")
     with tempfile.TemporaryDirectory(prefix="repro-", ignore_cleanup_errors=True) as name:
         folder = Path(name)
         reports, log = folder / "reports", folder / "output"
@@ -126,25 +129,33 @@ def _first_hang(folder: Path) -> Report | None:
 
 def _end(watcher: subprocess.Popen[bytes]) -> None:
     """The watcher adopts the job's orphans, so it is held still until they are gone. Then it tidies up by itself."""
-    os.kill(watcher.pid, signal.SIGSTOP)
+    for _ in range(_ENDINGS):  # more than one if it had yet to start the job
+        if _has_ended(watcher):
+            break
+        os.kill(watcher.pid, signal.SIGSTOP)
+        _end_descendants(watcher.pid)
+        os.kill(watcher.pid, signal.SIGCONT)
+        deadline = time.monotonic() + 10 * _POLL_S
+        while not _has_ended(watcher) and time.monotonic() < deadline:
+            time.sleep(_POLL_S / 5)
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(watcher.pid, signal.SIGKILL)  # what a job that ended by itself left in the background
+    watcher.wait()
+
+
+def _end_descendants(root: int) -> None:
+    """SIGTERM first, so that launchers and resource trackers remove what they have made."""
     for numbers in ((signal.SIGTERM, signal.SIGCONT), (signal.SIGKILL,)):
         signalled: set[Process] = set()
         deadline = time.monotonic() + _GRACE_S
-        while (left := set(descendants(watcher.pid))) and time.monotonic() < deadline:
+        while (left := set(descendants(root))) and time.monotonic() < deadline:
             for process in left - signalled:
                 for number in numbers:
                     process.signal(number)
             signalled |= left
-            if not any(map(_obeys_sigterm, left)) and signal.SIGTERM in numbers:
+            if signal.SIGTERM in numbers and not any(map(_obeys_sigterm, left)):
                 break
             time.sleep(_POLL_S)
-    os.kill(watcher.pid, signal.SIGCONT)
-    deadline = time.monotonic() + 5 * _GRACE_S
-    while not _has_ended(watcher) and time.monotonic() < deadline:
-        time.sleep(_POLL_S / 5)
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(watcher.pid, signal.SIGKILL)  # what a job that ended by itself left in the background
-    watcher.wait()
 
 
 def _obeys_sigterm(process: Process) -> bool:
