@@ -39,18 +39,25 @@ def keywords(function: _Function) -> _Function:
 
     Nothing is checked until a call has failed.
     """
-    op = function.__qualname__.removesuffix(".__init__")
+
+    def op(args: tuple[Any, ...]) -> str:
+        """An `__init__` is named after the class that was called, which may have inherited it."""
+        if function.__name__ == "__init__" and args:
+            for kind in type(args[0]).__mro__:
+                if getattr(kind, "__init__", None) is checked:
+                    return kind.__name__
+        return function.__qualname__.removesuffix(".__init__")
 
     @functools.wraps(function)
     def checked(*args: Any, **kwargs: Any) -> Any:
         try:
             return function(*args, **kwargs)
         except TypeError:
-            _check_names(op, function, kwargs)
+            _check_names(op(args), function, kwargs)
             raise
         except AttributeError as error:
             if error.name in _TENSOR_FIELDS and _is_argument(error.obj, [*args, *kwargs.values()]):
-                raise TypeError(f"{op}: got {type_name(error.obj)}, expected a hangsafe Tensor") from None
+                raise TypeError(f"{op(args)}: got {type_name(error.obj)}, expected a hangsafe Tensor") from None
             raise
 
     return cast(_Function, checked)

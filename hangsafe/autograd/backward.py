@@ -5,19 +5,19 @@ from __future__ import annotations
 import heapq
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from hangsafe import compute, layout, recording
 from hangsafe.aliasing import aliases_of
 from hangsafe.array import Array
-from hangsafe.autograd.graph import Node
+from hangsafe.autograd.graph import Edge, Node
 from hangsafe.checks import keywords
 from hangsafe.tensors import Tensor
 
 
 class _Thread(threading.local):
-    callbacks: list[Callable[[], None]] | None = None
+    running: _Pass | None = None
 
 
 _thread = _Thread()
@@ -25,9 +25,14 @@ _thread = _Thread()
 
 def after_backward(callback: Callable[[], None]) -> None:
     """From a hook or a rule: runs `callback` when the backward pass in progress has finished."""
-    if _thread.callbacks is None:
-        raise RuntimeError("after_backward: no backward pass is running on this thread")
-    _thread.callbacks.append(callback)
+    running().callbacks.append(callback)
+
+
+def running() -> _Pass:
+    """From a hook or a rule: the backward pass in progress."""
+    if _thread.running is None:
+        raise RuntimeError("no backward pass is running on this thread")
+    return _thread.running
 
 
 @keywords
@@ -49,30 +54,39 @@ def backward(self: Tensor, gradient: Tensor | None = None, retain_graph: bool | 
             raise ValueError(f"backward: got a gradient that is {gradient._describe()}, expected {self._describe()}")
         aliases_of(seed.storage)
         seed = compute.cast(seed, array.dtype)
+    backward_from([(self, seed)], bool(retain_graph), deliver)
 
-    callbacks: list[Callable[[], None]] = []
-    outer, _thread.callbacks = _thread.callbacks, callbacks
+
+def backward_from(seeds: Sequence[tuple[Tensor, Array]], retain: bool, give: Callable[[Tensor, Array], None]) -> None:
+    """One pass from several tensors, each with its gradient. `give` gets each leaf's total."""
+    roots = [(tensor._node or tensor, seed) for tensor, seed in seeds]
+    this = _Pass([edge for edge, _ in roots], retain, give)
+    outer, _thread.running = _thread.running, this
     try:
-        if self._node is None:
-            _deliver(self, seed)
-        else:
-            _Pass(self._node, bool(retain_graph)).run(self._node, seed)
-        for callback in callbacks:
+        this.run(roots)
+        for callback in this.callbacks:
             callback()
     finally:
-        _thread.callbacks = outer
+        _thread.running = outer
 
 
 class _Pass:
-    def __init__(self, root: Node, retain: bool) -> None:
+    def __init__(self, roots: Sequence[Edge], retain: bool, give: Callable[[Tensor, Array], None]) -> None:
         self.retain = retain
+        self.give = give
+        self.callbacks: list[Callable[[], None]] = []
         self.queue: list[tuple[int, Node]] = []
         self.terms: dict[Node, list[Any]] = {}
-        self.uses = _count_leaf_uses(root)
+        self.uses = _count_leaf_uses(roots)  # by the leaf's id, how many are still to come
         self.partial: dict[int, Array] = {}  # for leaves with uses still to come
+        self.accumulated: set[int] = set()  # the leaves that had a gradient before this pass
 
-    def run(self, root: Node, seed: Array) -> None:
-        self.to_node(root, seed)
+    def run(self, roots: Sequence[tuple[Node | Tensor, Array]]) -> None:
+        for edge, seed in roots:
+            if isinstance(edge, Node):
+                self.to_node(edge, seed)
+            else:
+                self.to_leaf(edge, seed)
         while self.queue:
             self.step(heapq.heappop(self.queue)[1])
 
@@ -120,28 +134,31 @@ class _Pass:
         if self.uses[key]:
             self.partial[key] = total
         else:
-            _deliver(leaf, total)
+            self.give(leaf, total)
 
 
-def _count_leaf_uses(root: Node) -> dict[int, int]:
+def _count_leaf_uses(roots: Sequence[Edge]) -> dict[int, int]:
     uses: dict[int, int] = {}
-    seen, stack = {root}, [root]
+    seen: set[Node] = set()
+    stack = [roots]
     while stack:
-        for edge in stack.pop().edges:
+        for edge in stack.pop():
             if isinstance(edge, Node):
                 if edge not in seen:
                     seen.add(edge)
-                    stack.append(edge)
+                    stack.append(edge.edges)
             elif edge is not None:
                 uses[id(edge)] = uses.get(id(edge), 0) + 1
     return uses
 
 
-def _deliver(leaf: Tensor, grad: Array) -> None:
+def deliver(leaf: Tensor, grad: Array) -> None:
+    """Adds to the leaf's `.grad`."""
     if not leaf._requires_grad:
         return
     existing = leaf.grad
     if existing is not None:
+        running().accumulated.add(id(leaf))
         total = existing._array
         total.backend.map("add", (total, grad), total.shape, total.dtype, total)
     else:

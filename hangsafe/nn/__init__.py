@@ -1,6 +1,6 @@
 """Layers and models, with PyTorch's names, defaults and state dicts."""
 
-from hangsafe.nn import functional, init, utils
+from hangsafe.nn import functional, init, parallel, utils
 from hangsafe.nn.activations import (
     ELU,
     GELU,
@@ -25,12 +25,15 @@ from hangsafe.nn.layers import Conv2d, Flatten, Identity, Linear
 from hangsafe.nn.losses import CrossEntropyLoss, MSELoss
 from hangsafe.nn.module import Module
 from hangsafe.nn.norm import BatchNorm1d, BatchNorm2d
+from hangsafe.nn.parallel import DataParallel, DistributedDataParallel
+from hangsafe.nn.parallel.sync_norm import SyncBatchNorm
 from hangsafe.nn.parameter import Parameter
 from hangsafe.nn.pooling import AdaptiveAvgPool2d, AdaptiveMaxPool2d, AvgPool2d, MaxPool2d, Upsample
 
 __all__ = [
     "functional",
     "init",
+    "parallel",
     "utils",
     "Module",
     "Parameter",
@@ -43,6 +46,9 @@ __all__ = [
     "Conv2d",
     "BatchNorm1d",
     "BatchNorm2d",
+    "SyncBatchNorm",
+    "DataParallel",
+    "DistributedDataParallel",
     "ReLU",
     "ReLU6",
     "LeakyReLU",

@@ -167,6 +167,10 @@ class Module:
     def _own_buffers(self) -> list[tuple[str, Tensor]]:
         return [(name, self.__dict__[name]) for name in self._buffers if self.__dict__[name] is not None]
 
+    def _writes_buffers_in_replicas(self) -> bool:
+        """If not, replicas on one device share this module's buffers, and need no copies."""
+        return True
+
     def _walk(self, prefix: str, seen: set[int] | None) -> Iterator[tuple[str, Module]]:
         if thread.recording is not None:
             self._declare(thread.recording)

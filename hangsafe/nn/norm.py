@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import Any, ClassVar
 
 import hangsafe as hs
@@ -11,12 +12,12 @@ from hangsafe.nn import init
 from hangsafe.nn.layers import count
 from hangsafe.nn.module import Module
 from hangsafe.nn.parameter import Parameter
-from hangsafe.ops.norm import batch_norm
+from hangsafe.ops.norm import Sharing, batch_norm
 from hangsafe.tensors import Tensor
 
 
 class _BatchNorm(Module):
-    _ranks: ClassVar[tuple[int, ...]]
+    _ranks: ClassVar[Container[int]]
     _axes: ClassVar[str]
 
     running_mean: Tensor | None
@@ -69,7 +70,15 @@ class _BatchNorm(Module):
         if self.training and not self.track_running_stats:
             mean = var = batches = None
         from_batch = self.training or mean is None
-        return batch_norm(input, mean, var, self.weight, self.bias, from_batch, self.momentum, self.eps, batches)
+        return batch_norm(
+            input, mean, var, self.weight, self.bias, from_batch, self.momentum, self.eps, batches, self._sharing()
+        )
+
+    def _sharing(self) -> Sharing | None:
+        return None
+
+    def _writes_buffers_in_replicas(self) -> bool:
+        return self.training
 
     def extra_repr(self) -> str:
         return f"{self.num_features}, {self._show('eps', 'momentum', 'affine', 'track_running_stats')}"

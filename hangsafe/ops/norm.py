@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 from hangsafe import fusion
 from hangsafe.array import Array
 from hangsafe.backends.interface import Running
 from hangsafe.ops import arguments, shapes
 from hangsafe.tensors import Tensor
+
+# From x, weight, bias, the running statistics and eps: the whole batch's statistics, and how to share the backward.
+Sharing = Callable[[Array, Array | None, Array | None, Running | None, float], "tuple[Array, fusion.Combine]"]
 
 
 def batch_norm(
@@ -21,18 +25,22 @@ def batch_norm(
     momentum: float | None,
     eps: float,
     batches: Tensor | None = None,
+    sharing: Sharing | None = None,
 ) -> Tensor:
-    """In training, `batches` is counted up; with no `momentum`, the running statistics are plain averages over it."""
+    """In training, `batches` is counted up; with no `momentum`, the running statistics are plain averages over it.
+
+    With `sharing`, `x` is only a part of the batch.
+    """
     array = arguments.floating("batch_norm", x._array)
     shape = array.shape
     if len(shape) < 2:
         raise ValueError(f"batch_norm: got input of shape {shape}, expected (N, C, ...)")
     count = shape[0] * math.prod(shape[2:])
-    if training and count == 1:
+    if training and count == 1 and sharing is None:
         raise ValueError(f"batch_norm: got input of shape {shape}, expected more than 1 value per channel in training")
     if len(shape) != 4:
         images = shapes.reshaped(x, (*shape[:2], math.prod(shape[2:]), 1))
-        out = batch_norm(images, running_mean, running_var, weight, bias, training, momentum, eps, batches)
+        out = batch_norm(images, running_mean, running_var, weight, bias, training, momentum, eps, batches, sharing)
         return shapes.reshaped(out, shape)
 
     mean, var = per_channel("running_mean", running_mean, array), per_channel("running_var", running_var, array)
@@ -44,6 +52,9 @@ def batch_norm(
     elif not training or mean is not None or var is not None:
         raise ValueError("batch_norm: expected both running_mean and running_var; only in training may both be None")
     scale, shift = per_channel("weight", weight, array), per_channel("bias", bias, array)
+    if sharing is not None:
+        statistics, combine = sharing(array, scale, shift, running, eps)
+        return fusion.normalize(array, statistics, (x, weight, bias), combine)
     statistics = array.backend.batch_norm_statistics(array, scale, shift, running, training, eps)
     covered = count if training else None
     return fusion.normalize(array, statistics, (x, weight, bias), lambda sums: (sums, covered))

@@ -1,0 +1,140 @@
+"""Two real NCCL ranks on one GPU."""
+
+import contextlib
+import textwrap
+
+import pytest
+
+from tests import jobs
+from tests.dist.programs import free_port, mpirun, rank_variables
+
+pytestmark = [pytest.mark.gpu, pytest.mark.hardware, pytest.mark.timeout(240)]
+
+START = """
+from tests.dist import programs
+programs.share_one_gpu()
+
+import faulthandler
+import hangsafe as hs
+from hangsafe import dist, nn, optim
+
+faulthandler.enable()
+faulthandler.dump_traceback_later(120)
+dist.init()
+rank = dist.get_rank()
+"""
+
+
+def start(folder, source, watch=None):
+    prefix = [*([] if watch is None else [*jobs.HANGSAFE, "run", *watch, "--"]), *mpirun(2)]
+    return jobs.Job(folder, START + textwrap.dedent(source), prefix=prefix, env=rank_variables(), timeout=150)
+
+
+def test_collectives_and_training_match_one_large_batch(tmp_path):
+    source = """
+        from tests.dist import checks
+        checks.everything("cuda", [hs.float16, hs.bfloat16, hs.float32, hs.int16, hs.int64], tolerance=5e-3)
+    """
+    with start(tmp_path, source) as job:
+        assert job.wait() == 0, job.stdout + job.stderr
+        assert job.stdout.count("passed") == 2
+
+
+@pytest.mark.parametrize("capture", [False, True])
+def test_resnet50_in_float16(tmp_path, capture):
+    source = f"""
+        from tests.dist import checks
+
+        hs.manual_seed(rank)
+        model = nn.parallel.DistributedDataParallel(hs.models.resnet50(num_classes=10, zero_init_residual=True).cuda())
+        optimizer = optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+        scaler = hs.amp.GradScaler(init_scale=1024.0)
+        images, labels = hs.randn(16, 3, 64, 64, device="cuda"), hs.randint(0, 10, (16,), device="cuda")
+        runs = []
+
+        def step(images, labels):
+            runs.append(None)
+            optimizer.zero_grad()
+            with hs.autocast("cuda", dtype=hs.float16):
+                loss = nn.functional.cross_entropy(model(images), labels)
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            return loss.detach()
+
+        step = hs.capture(step) if {capture} else step
+        losses = [step(images, labels) for _ in range(30)]
+        losses = [round(loss.item(), 3) for loss in losses]
+        print("rank", rank, "ran its Python", len(runs), "times; losses", losses)
+        assert len(runs) <= 3 if {capture} else len(runs) == 30
+        assert losses[-1] < 0.8 * losses[0]
+        checks.assert_same_on_all_ranks([*model.parameters(), *model.buffers()])
+        print("passed")
+    """
+    with start(tmp_path, source, watch=[]) as job:
+        assert job.wait() == 0, job.stdout + job.stderr
+        print(job.stdout, job.stderr)
+        assert job.stdout.count("passed") == 2
+        assert all(report["verdict"] == "slow" for report in job.reports), job.stderr
+
+
+@pytest.mark.parametrize("capture", [False, True])
+def test_a_skipped_collective_is_diagnosed_and_raised(tmp_path, capture):
+    source = f"""
+        import os, threading
+        limit = threading.Timer(90, os._exit, [3])
+        limit.daemon = True
+        limit.start()
+
+        def step(x):
+            x = x * 2
+            dist.all_reduce(x)
+            return x
+
+        step = hs.capture(step) if {capture} else step
+        x = hs.ones(1000, device="cuda")
+        for _ in range(4):
+            assert step(x).sum().item() == 4000
+        dist.barrier()
+        limit = threading.Timer(25, os._exit, [4])  # ends the stuck kernel whatever happens
+        limit.daemon = True
+        limit.start()
+        try:
+            if rank == 0:
+                step(x).sum().item()
+            dist.barrier()  # where rank 1 is
+        except hs.DeadlockError as error:
+            print("rank", rank, "raised", error)
+            if rank == 0:
+                print("and its GPU still works:", x.sum().item())
+    """
+    with start(tmp_path, source, watch=["--stall-after=20"]) as job:
+        job.wait()
+        everything = job.stdout + job.stderr
+        print(everything)
+        (report,) = [each for each in job.reports if each["verdict"] != "slow"]
+        assert report["verdict"] == "deadlock" and "rank 1" in report["summary"], everything
+        assert "all_reduce" in report["summary"], everything
+        assert "rank 0 raised" in job.stdout and "rank 1 raised" in job.stdout, everything
+        assert "still works: 1000.0" in job.stdout, everything
+
+
+def test_without_mpi(tmp_path):
+    source = """
+        x = hs.full((3,), rank + 1.0, device="cuda")
+        dist.all_reduce(x)
+        dist.barrier()
+        nn.parallel.DistributedDataParallel(nn.Linear(3, 3).cuda())(x).sum().backward()
+        print(x.tolist())
+    """
+    variables = rank_variables(WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()))
+    with contextlib.ExitStack() as stack:
+        ranks = [
+            stack.enter_context(
+                jobs.Job(tmp_path / rank, START + textwrap.dedent(source), env={**variables, "RANK": rank}, timeout=150)
+            )
+            for rank in "01"
+        ]
+        for job in ranks:
+            assert job.wait() == 0, "".join(each.stdout + each.stderr for each in ranks)
+            assert "[3.0, 3.0, 3.0]" in job.stdout
