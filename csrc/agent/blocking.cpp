@@ -1,0 +1,200 @@
+#include "agent/blocking.h"
+
+#include <pthread.h>
+
+namespace hangsafe::agent {
+namespace {
+
+using bindings::RecordedWait;
+
+constexpr double kLongestTimeout = 1e9;
+constexpr double kRetryWithin = 1;
+constexpr double kWorkShare = 0.01;  // Of a timed wait's length, spent computing before the next try.
+constexpr double kLeastWork = 0.001;
+
+PyObject* describer = nullptr;
+double refresh_every = 1;
+
+struct Blocked {
+  PyObject* object;
+  RecordedWait* wait;
+  bool woken = false;
+};
+
+auto& all_blocked = *new std::vector<Blocked*>;
+
+thread_local bool describing = false;
+thread_local double expired_at = -kRetryWithin;
+thread_local double cpu_at_expiry = 0;
+
+double seconds_of(clockid_t clock) {
+  timespec time;
+  clock_gettime(clock, &time);
+  return time.tv_sec + time.tv_nsec * 1e-9;
+}
+
+bool is_finalizing() {
+#if PY_VERSION_HEX < 0x030d0000
+  return _Py_IsFinalizing();
+#else
+  return Py_IsFinalizing();
+#endif
+}
+
+// Debuggers, profilers and coverage tools do not see the agent's code. Null if it raised, as a signal handler may.
+py::object call_unseen(PyObject* function, PyObject* first = nullptr, PyObject* second = nullptr) {
+  PyThreadState* state = PyThreadState_Get();
+  describing = true;
+#if PY_VERSION_HEX < 0x030b0000
+  ++state->tracing;
+#else
+  PyThreadState_EnterTracing(state);
+#endif
+  PyObject* result = PyObject_CallFunctionObjArgs(function, first, second, nullptr);
+#if PY_VERSION_HEX < 0x030b0000
+  --state->tracing;
+  state->cframe->use_tracing = !state->tracing && (state->c_tracefunc || state->c_profilefunc);
+#else
+  PyThreadState_LeaveTracing(state);
+#endif
+  describing = false;
+  // A wait near the recursion limit goes unrecorded.
+  if (!result && PyErr_ExceptionMatches(PyExc_RecursionError)) {
+    PyErr_Clear();
+    return py::none();
+  }
+  return py::reinterpret_steal<py::object>(result);
+}
+
+// Shows a described wait for as long as it lives.
+class Showing {
+ public:
+  Showing(PyObject* object, py::handle wait) : blocked_{object, &wait.cast<RecordedWait&>()} {
+    blocked_.wait->enter();
+    all_blocked.push_back(&blocked_);
+  }
+  Showing(const Showing&) = delete;
+  ~Showing() {
+    std::erase(all_blocked, &blocked_);
+    blocked_.wait->exit();
+  }
+
+  bool woken() const { return blocked_.woken; }
+  void expire() { blocked_.wait->expire(); }
+
+ private:
+  Blocked blocked_;
+};
+
+class SlowPath {
+ public:
+  SlowPath(PyObject* object, double timeout, const std::function<Outcome(double)>& attempt)
+      : object_(object), timeout_(timeout), attempt_(attempt), began_(seconds_of(CLOCK_MONOTONIC)) {}
+
+  Outcome run() {
+    // A retry is recorded from its start, so that the tries read as one wait.
+    const bool retry = timeout_ > kFirstSlice && began_ - expired_at < kRetryWithin;
+    if (retry) {
+      worked_ = seconds_of(CLOCK_THREAD_CPUTIME_ID) - cpu_at_expiry > std::max(timeout_ * kWorkShare, kLeastWork);
+    } else if (const Outcome outcome = slice(kFirstSlice); outcome != Outcome::timed_out || is_over()) {
+      journal::Thread* thread = journal::Thread::current_if_known();
+      if (thread && outcome == Outcome::done) thread->count_progress();
+      return outcome;
+    }
+    std::optional<Outcome> outcome;
+    while (!outcome) outcome = run_described();
+    expired_at = *outcome == Outcome::timed_out ? seconds_of(CLOCK_MONOTONIC) : -kRetryWithin;
+    if (*outcome == Outcome::timed_out) cpu_at_expiry = seconds_of(CLOCK_THREAD_CPUTIME_ID);
+    return *outcome;
+  }
+
+ private:
+  double left() const { return std::max(began_ + timeout_ - seconds_of(CLOCK_MONOTONIC), 0.0); }
+  bool is_over() const { return timeout_ != kForever && last_slice_; }
+
+  Outcome slice(double seconds) {
+    if (timeout_ != kForever && (seconds == kForever || left() <= seconds)) {
+      seconds = left();
+      last_slice_ = true;
+    }
+    return attempt_(seconds);
+  }
+
+  // Nothing, if the wait was woken in vain and has to be described again.
+  std::optional<Outcome> run_described() {
+    if (describing || is_finalizing() || !journal::Journal::current()) return slice(kForever);
+    const py::object timeout = timeout_ == kForever ? py::object(py::none()) : py::float_(left());
+    const py::object plan = bindings::parked_at_exit([&] { return call_unseen(describer, object_, timeout.ptr()); });
+    if (!plan) return Outcome::raised;
+    if (plan.is_none()) return PyErr_CheckSignals() ? Outcome::raised : slice(kForever);
+
+    PyObject* refresh = PyTuple_GET_ITEM(plan.ptr(), 1);
+    Showing showing(object_, PyTuple_GET_ITEM(plan.ptr(), 0));
+    while (true) {
+      if (bindings::parked_at_exit(PyErr_CheckSignals)) return Outcome::raised;
+      const Outcome outcome = slice(refresh_every);
+      if (outcome != Outcome::timed_out) return outcome;
+      if (is_over()) {
+        if (!worked_) showing.expire();
+        return outcome;
+      }
+      if (showing.woken()) return std::nullopt;
+      if (refresh == Py_None || is_finalizing()) continue;
+      if (!bindings::parked_at_exit([&] { return call_unseen(refresh); })) return Outcome::raised;
+    }
+  }
+
+  PyObject* object_;
+  double timeout_;
+  const std::function<Outcome(double)>& attempt_;
+  double began_;
+  bool last_slice_ = false;
+  bool worked_ = false;
+};
+
+}  // namespace
+
+void start_describing(py::object describe, double refresh_seconds) {
+  describer = describe.release().ptr();
+  refresh_every = refresh_seconds;
+  watched_interpreter = PyInterpreterState_Get();
+  ::pthread_atfork(nullptr, nullptr, [] { all_blocked.clear(); });
+  Py_AtExit([] { watched_interpreter = nullptr; });
+}
+
+Outcome block_on(PyObject* object, double timeout, const std::function<Outcome(double)>& attempt) {
+  try {
+    return SlowPath(object, timeout, attempt).run();
+  } catch (py::error_already_set& error) {
+    error.restore();
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what());
+  }
+  return Outcome::raised;
+}
+
+void wake_waiters_of(PyObject* object) {
+  for (Blocked* blocked : all_blocked) {
+    if (blocked->object != object) continue;
+    blocked->woken = true;
+    blocked->wait->wake();
+  }
+}
+
+py::list awaited_objects() {
+  py::list objects;
+  for (const Blocked* blocked : all_blocked) objects.append(py::handle(blocked->object));
+  return objects;
+}
+
+std::optional<double> plain_seconds(PyObject* timeout) {
+  if (!PyFloat_CheckExact(timeout) && !PyLong_CheckExact(timeout)) return std::nullopt;
+  const double seconds = PyFloat_AsDouble(timeout);
+  if (seconds == -1 && PyErr_Occurred()) {
+    PyErr_Clear();
+    return std::nullopt;
+  }
+  return seconds == kForever || (seconds > 0 && seconds < kLongestTimeout) ? std::optional(seconds) : std::nullopt;
+}
+
+}  // namespace hangsafe::agent

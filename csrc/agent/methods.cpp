@@ -1,0 +1,269 @@
+#include "agent/methods.h"
+
+#include "agent/blocking.h"
+#include "agent/holders.h"
+
+namespace hangsafe::agent {
+namespace {
+
+using bindings::parked_at_exit;
+using FastMethod = PyObject* (*)(PyObject*, PyObject* const*, Py_ssize_t);
+using FastKeywordsMethod = PyObject* (*)(PyObject*, PyObject* const*, Py_ssize_t, PyObject*);
+
+class Changes {
+ public:
+  // `real` receives the method's present function.
+  template <typename Function>
+  void add(py::handle type, const char* name, int flags, Function ours, Function& real) {
+    const py::object method = type.attr(name);
+    PyMethodDef* entry = Py_IS_TYPE(method.ptr(), &PyMethodDescr_Type)
+                             ? reinterpret_cast<PyMethodDescrObject*>(method.ptr())->d_method
+                             : nullptr;
+    if (!entry || entry->ml_flags != flags) throw std::runtime_error(std::string("unexpected signature of ") + name);
+    const auto replacement = reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(ours));
+    if (entry->ml_meth == replacement) return;
+    real = reinterpret_cast<Function>(reinterpret_cast<void*>(entry->ml_meth));
+    changes_.emplace_back(entry, replacement);
+  }
+
+  void apply() {
+    for (const auto& [entry, replacement] : changes_) entry->ml_meth = replacement;
+  }
+
+ private:
+  std::vector<std::pair<PyMethodDef*, PyCFunction>> changes_;
+};
+
+// One instance for each type, as each has functions of its own to call.
+enum class Type { lock, rlock, semaphore };
+
+template <Type type>
+struct Real {
+  static inline PyCFunctionWithKeywords acquire;
+  static inline PyCFunction release, exit, reinit;
+  static inline destructor dealloc;
+};
+
+template <Type type>
+void dealloc_lock(PyObject* lock) {
+  if (watched_interpreter && PyInterpreterState_Get() == watched_interpreter) forget_lock(lock);
+  Real<type>::dealloc(lock);
+}
+
+template <Type type>
+void take_over_dealloc(py::handle object) {
+  destructor& slot = reinterpret_cast<PyTypeObject*>(object.ptr())->tp_dealloc;
+  if (slot != dealloc_lock<type>) Real<type>::dealloc = std::exchange(slot, dealloc_lock<type>);
+}
+
+// Consumes the True or False that an acquire returns.
+Outcome outcome_of(PyObject* result) {
+  if (!result) return Outcome::raised;
+  const bool done = result == Py_True;
+  Py_DECREF(result);
+  return done ? Outcome::done : Outcome::timed_out;
+}
+
+PyObject* result_of(Outcome outcome) {
+  return outcome == Outcome::raised ? nullptr : PyBool_FromLong(outcome == Outcome::done);
+}
+
+bool is_plain_true(PyObject* flag) {
+  return flag == Py_True || (PyLong_CheckExact(flag) && PyObject_IsTrue(flag));
+}
+
+// threading's locks
+
+PyObject* without_blocking = nullptr;  // The arguments (False,).
+
+// The timeout of a call that plainly blocks.
+std::optional<double> lock_timeout(PyObject* args, PyObject* keywords) {
+  if (PyTuple_GET_SIZE(args) == 0 && !keywords) return kForever;
+  static const char* names[] = {"blocking", "timeout", nullptr};
+  PyObject *blocking = Py_True, *timeout = nullptr;
+  if (!PyArg_ParseTupleAndKeywords(args, keywords, "|OO", const_cast<char**>(names), &blocking, &timeout)) {
+    PyErr_Clear();
+    return std::nullopt;
+  }
+  if (!is_plain_true(blocking)) return std::nullopt;
+  return timeout ? plain_seconds(timeout) : kForever;
+}
+
+template <Type type, Grip grip>
+PyObject* acquire_lock(PyObject* lock, PyObject* args, PyObject* keywords) {
+  PyThreadState* state = watched_state();
+  if (!state) return Real<type>::acquire(lock, args, keywords);
+  const std::optional<double> timeout = lock_timeout(args, keywords);
+  Outcome outcome = outcome_of(timeout ? Real<type>::acquire(lock, without_blocking, nullptr)
+                                       : Real<type>::acquire(lock, args, keywords));
+  if (timeout && outcome == Outcome::timed_out) {
+    outcome = block_on(lock, *timeout, [lock](double seconds) {
+      const py::tuple arguments = py::make_tuple(true, seconds);
+      return outcome_of(parked_at_exit([&] { return Real<type>::acquire(lock, arguments.ptr(), nullptr); }));
+    });
+  }
+  if (outcome == Outcome::done) note_taken(state, lock, grip);
+  return result_of(outcome);
+}
+
+template <PyCFunction& real, bool entirely>
+PyObject* release_lock(PyObject* lock, PyObject* args) {
+  PyObject* result = real(lock, args);
+  if (result && watched_state()) note_released(lock, entirely);
+  return result;
+}
+
+PyCFunction real_release_save, real_acquire_restore;
+
+// A Condition takes its RLock back. That has no timeout and ignores signals, so it is recorded as one piece.
+PyObject* acquire_restore(PyObject* lock, PyObject* args) {
+  PyThreadState* state = watched_state();
+  if (!state) return real_acquire_restore(lock, args);
+  PyObject* result;
+  {
+    std::optional<bindings::RecordedWait> wait;
+    if (journal::Journal::current() && is_held_by_another(lock)) {
+      try {
+        wait.emplace(journal::WaitSpec{.kind = journal::intern_kind("lock")}, std::vector{node_of_lock(lock)}).enter();
+      } catch (const std::exception&) {
+        wait.reset();
+      }
+    }
+    result = parked_at_exit([&] { return real_acquire_restore(lock, args); });
+  }
+  unsigned long depth, owner;
+  if (result && PyArg_ParseTuple(args, "(kk)", &depth, &owner)) note_taken(state, lock, Grip::reentrant, depth);
+  return result;
+}
+
+template <Type type, Grip plain, Grip in_block>
+void add_lock_methods(Changes& changes, py::handle object) {
+  using R = Real<type>;
+  changes.add(object, "acquire", METH_VARARGS | METH_KEYWORDS, &acquire_lock<type, plain>, R::acquire);
+  changes.add(object, "__enter__", METH_VARARGS | METH_KEYWORDS, &acquire_lock<type, in_block>, R::acquire);
+  changes.add(object, "release", METH_NOARGS, &release_lock<R::release, false>, R::release);
+  changes.add(object, "__exit__", METH_VARARGS, &release_lock<R::exit, false>, R::exit);
+  changes.add(object, "_at_fork_reinit", METH_NOARGS, &release_lock<R::reinit, true>, R::reinit);
+}
+
+// The timeout of a call with the parameters (block=True, timeout=None), if it plainly blocks.
+std::optional<double> fast_timeout(PyObject* const* args, Py_ssize_t count, PyObject* keywords) {
+  PyObject* values[2] = {};
+  if (count > 2) return std::nullopt;
+  std::copy_n(args, count, values);
+  for (Py_ssize_t i = 0; keywords && i < PyTuple_GET_SIZE(keywords); ++i) {
+    PyObject* name = PyTuple_GET_ITEM(keywords, i);
+    const bool is_block = PyUnicode_CompareWithASCIIString(name, "block") == 0;
+    if (!is_block && PyUnicode_CompareWithASCIIString(name, "timeout") != 0) return std::nullopt;
+    if (std::exchange(values[is_block ? 0 : 1], args[count + i])) return std::nullopt;
+  }
+  if (values[0] && !is_plain_true(values[0])) return std::nullopt;
+  if (!values[1] || values[1] == Py_None) return kForever;
+  const std::optional<double> seconds = plain_seconds(values[1]);
+  return seconds == kForever ? std::nullopt : seconds;
+}
+
+py::object timeout_argument(double seconds) {
+  return seconds == kForever ? py::object(py::none()) : py::float_(seconds);
+}
+
+// queue.SimpleQueue
+
+PyCMethod real_get;
+
+PyObject* get_item(PyObject* queue, PyTypeObject* owner, PyObject* const* args, size_t count, PyObject* keywords) {
+  const std::optional<double> timeout = watched_state() ? fast_timeout(args, count, keywords) : std::nullopt;
+  // Each import of the module has an Empty of its own, until the interpreter's exit clears it.
+  PyObject* empty = timeout ? PyDict_GetItemString(PyModule_GetDict(PyType_GetModule(owner)), "Empty") : nullptr;
+  if (!empty || !PyExceptionClass_Check(empty)) return real_get(queue, owner, args, count, keywords);
+  const auto empty_error = py::reinterpret_borrow<py::object>(empty);
+  PyObject* item = nullptr;
+  const Outcome outcome = block_on(queue, *timeout, [&](double seconds) {
+    const py::object limit = timeout_argument(seconds);
+    PyObject* arguments[] = {Py_True, limit.ptr()};
+    item = parked_at_exit([&] { return real_get(queue, owner, arguments, 2, nullptr); });
+    if (item) return Outcome::done;
+    if (!PyErr_ExceptionMatches(empty_error.ptr())) return Outcome::raised;
+    PyErr_Clear();
+    return Outcome::timed_out;
+  });
+  if (outcome == Outcome::timed_out) PyErr_SetNone(empty_error.ptr());
+  return item;
+}
+
+// multiprocessing's locks and semaphores
+
+FastKeywordsMethod real_semaphore_acquire;
+PyCFunction real_semaphore_enter;
+FastMethod real_semaphore_exit;
+
+Outcome attempt_semaphore(PyObject* semaphore, double seconds) {
+  const py::object limit = timeout_argument(seconds);
+  PyObject* arguments[] = {Py_True, limit.ptr()};
+  return outcome_of(parked_at_exit([&] { return real_semaphore_acquire(semaphore, arguments, 2, nullptr); }));
+}
+
+PyObject* take_semaphore(PyObject* semaphore, PyObject* const* args, Py_ssize_t count, PyObject* keywords, Grip grip) {
+  PyThreadState* state = watched_state();
+  if (!state) return real_semaphore_acquire(semaphore, args, count, keywords);
+  const std::optional<double> timeout = fast_timeout(args, count, keywords);
+  PyObject* no[] = {Py_False};
+  Outcome outcome = outcome_of(timeout ? real_semaphore_acquire(semaphore, no, 1, nullptr)
+                                       : real_semaphore_acquire(semaphore, args, count, keywords));
+  if (timeout && outcome == Outcome::timed_out) {
+    outcome = block_on(semaphore, *timeout, std::bind_front(attempt_semaphore, semaphore));
+  }
+  if (outcome == Outcome::done && is_shared(semaphore)) note_taken(state, semaphore, grip);
+  return result_of(outcome);
+}
+
+PyObject* acquire_semaphore(PyObject* semaphore, PyObject* const* args, Py_ssize_t count, PyObject* keywords) {
+  return take_semaphore(semaphore, args, count, keywords, Grip::plain);
+}
+
+PyObject* enter_semaphore(PyObject* semaphore, PyObject*) {
+  return take_semaphore(semaphore, nullptr, 0, nullptr, Grip::with_block);
+}
+
+PyObject* exit_semaphore(PyObject* semaphore, PyObject* const* args, Py_ssize_t count) {
+  PyObject* result = real_semaphore_exit(semaphore, args, count);
+  if (result && watched_state()) note_released(semaphore);
+  return result;
+}
+
+}  // namespace
+
+void take_over_locks(py::handle lock_type, py::handle rlock_type) {
+  using Lock = Real<Type::lock>;
+  without_blocking = py::make_tuple(false).release().ptr();
+  Changes changes;
+  add_lock_methods<Type::lock, Grip::plain, Grip::with_block>(changes, lock_type);
+  changes.add(lock_type, "acquire_lock", METH_VARARGS | METH_KEYWORDS, &acquire_lock<Type::lock, Grip::plain>,
+              Lock::acquire);
+  changes.add(lock_type, "release_lock", METH_NOARGS, &release_lock<Lock::release, false>, Lock::release);
+  add_lock_methods<Type::rlock, Grip::reentrant, Grip::reentrant>(changes, rlock_type);
+  changes.add(rlock_type, "_release_save", METH_NOARGS, &release_lock<real_release_save, true>, real_release_save);
+  changes.add(rlock_type, "_acquire_restore", METH_VARARGS, &acquire_restore, real_acquire_restore);
+  changes.apply();
+  take_over_dealloc<Type::lock>(lock_type);
+  take_over_dealloc<Type::rlock>(rlock_type);
+}
+
+void take_over_simple_queue(py::handle type) {
+  Changes changes;
+  changes.add(type, "get", METH_METHOD | METH_FASTCALL | METH_KEYWORDS, &get_item, real_get);
+  changes.apply();
+}
+
+void take_over_semaphores(py::handle type) {
+  using R = Real<Type::semaphore>;
+  Changes changes;
+  changes.add(type, "acquire", METH_FASTCALL | METH_KEYWORDS, &acquire_semaphore, real_semaphore_acquire);
+  changes.add(type, "__enter__", METH_NOARGS, &enter_semaphore, real_semaphore_enter);
+  changes.add(type, "release", METH_NOARGS, &release_lock<R::release, false>, R::release);
+  changes.add(type, "__exit__", METH_FASTCALL, &exit_semaphore, real_semaphore_exit);
+  changes.apply();
+  take_over_dealloc<Type::semaphore>(type);
+}
+
+}  // namespace hangsafe::agent
