@@ -2,11 +2,147 @@
 
 from __future__ import annotations
 
-from ..rule import Rule
-from ..vocabulary import Relation
+from collections.abc import Callable
 
-CAUSES: list[Rule] = []
-LABELS: dict[str, str] = {}
-RELATIONS: dict[tuple[str, str], Relation] = {}
-WAITS: dict[str, str] = {}
-DOINGS: dict[str, str] = {}
+from ..blame import sites_for
+from ..graph import Node
+from ..hang import Hang
+from ..rule import CYCLE, IF_EXPECTED, Rule, cycle_through, roots_of
+from ..sites import Site
+from ..vocabulary import Relation, awaited, doing, label, listed
+
+RELATIONS = {
+    ("pipe", "thread"): Relation("open at its other end in", clause=True),
+    ("socket", "thread"): Relation("open at its other end in", clause=True),
+    ("file-lock", "thread"): Relation("held by", clause=True),
+    ("mutex", "thread"): Relation("held by", clause=True),
+    ("child", "thread"): Relation("run by", clause=True),
+    ("join", "thread"): Relation("that of", clause=True),
+}
+
+
+def _root_is(cause: str, verdict: str = "stalled") -> Callable[[Hang], bool]:
+    def applies(hang: Hang) -> bool:
+        # A stuck op keeps its own cause, with these words for what its thread is doing.
+        runs_an_op = any(node.kind == "op" for node in hang.reached)
+        is_it = hang.roots[0].kind == "thread" and hang.roots[0].facts.get("outside") == cause
+        return is_it and hang.verdict == verdict and not hang.is_cycle and not runs_an_op
+
+    return applies
+
+
+def _stalled_cycle(*kinds: str) -> Callable[[Hang], bool]:
+    return lambda hang: hang.verdict == "stalled" and cycle_through(*kinds)(hang)
+
+
+def _with_loop(hang: Hang) -> list[Site]:
+    sites, loop = sites_for(hang), hang.roots[0].facts.get("loop")
+    is_new = loop and loop.is_users and all((site.file, site.line) != (loop.file, loop.line) for site in sites)
+    return [loop, *sites] if loop and is_new else sites
+
+
+def _behind_file_lock(hang: Hang) -> bool:
+    return hang.verdict == "stalled" and any(node.kind == "file-lock" for node in hang.reached)
+
+
+def _named(hang: Hang, thread: Node) -> str:
+    """Each process has a MainThread."""
+    is_elsewhere = thread.pid != hang.waiters[0].pid and "label" not in thread.facts
+    return f"{label(thread)} (pid {thread.pid})" if is_elsewhere else label(thread)
+
+
+def _words(hang: Hang) -> dict[str, object]:
+    graph, root = hang.graph, hang.roots[0]
+    locks = [label(node) for node in hang.reached if node.kind == "file-lock"]
+    predicate = doing(graph, root, hang.verdict)
+    if root is not hang.waiters[0]:
+        about = f"The root blocker is {_named(hang, root)}{f' at {root.site}' if root.site else ''}, which {predicate}."
+    else:  # the opening has said what it waits for
+        about = "" if predicate.startswith("waits for") else f"It {predicate}."
+    clauses = [f"{_named(hang, each)} waits for {awaited(graph, each)}" for each in roots_of(hang, "thread")]
+    return {
+        "file_lock": locks[0] if locks else "the lock",
+        "root_waits": "".join(f"{sentence} " for sentence in (about, root.facts.get("remark")) if sentence),
+        "cycle": listed(clauses),
+    }
+
+
+def _in_cycle(kind: str, applies: Callable[[Hang], bool], hint: str) -> Rule:
+    return Rule(kind, applies, CYCLE, hint, words=_words)
+
+
+def _at_root(kind: str, then: str, hint: str) -> Rule:
+    return Rule(kind, _root_is(kind), "{root_waits}" + then, hint, words=_words, sites=_with_loop)
+
+
+CAUSES = [
+    Rule(
+        "gpu-stalled",
+        lambda hang: hang.verdict == "stalled" and bool(roots_of(hang, "gpu")),
+        "One CUDA call has been spinning all that time, so a kernel launched before it has not ended; a very long "
+        "kernel looks the same.",
+        "check the kernels launched up to {site} for an endless loop, or a wait on a value that is never written. With "
+        "CUDA_LAUNCH_BLOCKING=1 the wait moves to the launch itself.",
+    ),
+    _in_cycle(
+        "gil-cycle",
+        lambda hang: _stalled_cycle("gil")(hang) and bool(roots_of(hang, "mutex")),
+        "release the GIL before taking the native mutex, or do not run Python while holding the mutex.",
+    ),
+    _in_cycle("mutex-cycle", _stalled_cycle("mutex"), "take native mutexes once each, and in one order everywhere."),
+    _in_cycle(
+        "file-lock-held",
+        _stalled_cycle("file-lock"),
+        "release {file_lock} before waiting for a process that needs it.",
+    ),
+    _in_cycle(
+        "pipe-cycle",
+        _stalled_cycle("pipe", "socket"),
+        "read what the other side sends, and close or write what it reads, before waiting for it. For a subprocess, "
+        "`communicate()` does both; for a multiprocessing queue, call `get()` before `join()`.",
+    ),
+    _at_root("process-stopped", "", "find out who stopped it, and continue it with `kill -CONT`."),
+    Rule(
+        "file-lock-held",
+        _behind_file_lock,
+        "{root_waits}Until that changes, {file_lock} stays taken.",
+        "find out why the holder does not get on at {site}, or release the lock before it waits.",
+        words=_words,
+    ),
+    _at_root("file-lock-held", "", "lock the file once, and close every descriptor that holds the lock."),
+    _at_root(
+        "socket-silent",
+        "Nothing has moved on it.",
+        "check the peer, and give the socket or request at {site} a timeout." + IF_EXPECTED,
+    ),
+    _at_root(
+        "pipe-silent",
+        "Nothing is being written to it.",
+        "close the write end wherever it is not needed, since the read at {site} ends only when every copy is closed.",
+    ),
+    _at_root("pipe-full", "Nothing is reading it.", "read the pipe from another thread while {site} writes to it."),
+    _at_root("fifo-unopened", "", "check that {site} should open a FIFO, and start whatever opens its other end."),
+    _at_root(
+        "poll-loop",
+        "It only sleeps and tries again; a poll that would have ended looks the same.",
+        "find out what should end the loop at {site}, such as the removal of a stale file, and give it a deadline."
+        + IF_EXPECTED,
+    ),
+    _at_root(
+        "mutex-abandoned", "", "unlock the mutex before its thread ends, and start processes with spawn, not fork."
+    ),
+    _at_root("disk-stalled", "", "check the mount, the device and `dmesg` for what {site} reads or writes."),
+    _at_root("signal-awaited", "", "find out who should send the signal." + IF_EXPECTED),
+    _at_root(
+        "thread-blocked",
+        "Nothing in the job is working that might end it.",
+        "find out what should have happened at {site}. Under `hangsafe run`, Python's own locks and queues are named.",
+    ),
+    Rule(
+        "spin-loop",
+        _root_is("spin-loop", "slow"),
+        "It uses a core, and does nothing else.",
+        "find out what should end the loop at {site}, and wait on an event instead.",
+        sites=_with_loop,
+    ),
+]

@@ -9,6 +9,9 @@ from hangsafe.diagnosis.graph import Graph
 
 from ..jobs import Job
 from ..journals import Journals
+from .agent import AgentWaits
+from .loaders import LoaderWorkers
+from .observed import ObservedWaits
 from .recorded import RecordedWaits
 
 
@@ -22,4 +25,5 @@ class Source(Protocol):
         """Add nodes, or edit those of earlier sources. A node that rests on sampled evidence is not `provable`."""
 
 
-SOURCES: list[Callable[[Job, Journals], Source]] = [RecordedWaits]
+# In order: outside evidence fills in the threads that the others lead to.
+SOURCES: list[Callable[[Job, Journals], Source]] = [RecordedWaits, AgentWaits, LoaderWorkers, ObservedWaits]

@@ -1,0 +1,169 @@
+"""Jobs that use CUDA without hangsafe: on a real GPU, and against a stand-in for the driver that only spins."""
+
+import shutil
+import subprocess
+
+import pytest
+
+from hangsafe_watchdog.outside.kernels import dump_variables, kernel_names
+from tests.jobs import Job, blamed_lines, run
+
+KILL = ["--stall-after=3", "--kill-after=3", "--on-hang=kill"]
+
+DRIVER = """
+#include <time.h>
+
+int cuStreamSynchronize(int milliseconds) {
+  struct timespec start, now;
+  clock_gettime(CLOCK_MONOTONIC, &start);
+  do clock_gettime(CLOCK_MONOTONIC, &now);
+  while ((now.tv_sec - start.tv_sec) * 1000 + (now.tv_nsec - start.tv_nsec) / 1000000 < milliseconds);
+  return 0;
+}
+"""
+
+STUCK_CUPY = '''
+    import threading, time
+    import cupy
+
+    SOURCE = """extern "C" __global__ void wait_for_flag(volatile int* flag) {
+      unsigned long long start, now;
+      asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(start));
+      do asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+      while (!*flag && now - start < 25000000000ull);
+    }"""
+
+    def heartbeat():
+        while True:
+            print({"alive": True})
+            time.sleep(0.3)
+
+    if HEARTBEAT:
+        threading.Thread(target=heartbeat, daemon=True).start()
+    flag = cupy.zeros(1, "int32")
+    cupy.RawKernel(SOURCE, "wait_for_flag")((1,), (1,), (flag,))
+    WAIT  # waits
+'''
+
+
+@pytest.fixture(scope="module")
+def driver(tmp_path_factory):
+    if not shutil.which("cc"):
+        pytest.skip("needs a C compiler")
+    path = tmp_path_factory.mktemp("driver") / "libcuda.so.1"
+    subprocess.run(["cc", "-g", "-shared", "-fPIC", "-xc", "-", "-o", path], input=DRIVER, text=True, check=True)
+    return {"DRIVER": str(path)}
+
+
+def hangs(job):
+    return [report["summary"] for report in job.reports if report["verdict"] != "slow"]
+
+
+def test_a_thread_that_spins_in_one_sync_is_stalled(tmp_path, driver):
+    source = """
+        import ctypes, os, threading
+        def train():
+            ctypes.CDLL(os.environ["DRIVER"]).cuStreamSynchronize(29_000)
+        worker = threading.Thread(target=train)
+        worker.start()
+        worker.join()
+    """
+    with Job(tmp_path, source, watch=["--stall-after=1"], env=driver) as job:
+        report = job.wait_for_report("stalled")
+    assert report["cause"]["kind"] == "gpu-stalled"
+    assert "cuStreamSynchronize" in report["summary"]
+    assert blamed_lines(report) == {job.line("cuStreamSynchronize")}
+
+
+def test_a_loop_that_is_always_in_some_sync_is_working(tmp_path, driver):
+    source = """
+        import ctypes, os
+        def train(synchronize):
+            for step in range(20):
+                synchronize(200)
+        train(ctypes.CDLL(os.environ["DRIVER"]).cuStreamSynchronize)
+    """
+    job = run(tmp_path, source, watch=["--stall-after=2"], env=driver)
+    assert (job.returncode, hangs(job)) == (0, [])
+
+
+def test_kernel_names_are_read_from_the_debugger():
+    table = (
+        "  Kernel Parent Dev Grid Status   SMs Mask GridDim  BlockDim Invocation \n"
+        "*      0      -   0    7 Active 0x00000001 (1,1,1)   (1,1,1) wait_for_flag() \n"
+        "       1      -   0    8 Active 0x00000002 (8,1,1) (128,1,1) ns::scan<float>(n=3) \n"
+    )
+    assert kernel_names(table) == ["wait_for_flag", "ns::scan<float>"]
+    assert kernel_names("#0  0x00007f in wait_for_flag<<<(1,1,1),(1,1,1)>>> ()") == ["wait_for_flag"]
+    assert kernel_names("No CUDA kernels.") == []
+
+
+def test_a_users_own_core_dump_settings_are_kept(tmp_path, monkeypatch):
+    (tmp_path / "cuda-gdb").touch(mode=0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert dump_variables(tmp_path, {})["CUDA_ENABLE_USER_TRIGGERED_COREDUMP"] == "1"
+    assert dump_variables(tmp_path, {"CUDA_COREDUMP_FILE": "mine"}) == {}
+
+
+@pytest.mark.gpu
+@pytest.mark.hardware
+@pytest.mark.parametrize(
+    ("wait", "heartbeat"),
+    [("cupy.cuda.Stream.null.synchronize()", False), ("flag.get()", False), ("cupy.cuda.Device().synchronize()", True)],
+)
+def test_a_stuck_cupy_kernel_is_diagnosed(tmp_path, wait, heartbeat):
+    source = STUCK_CUPY.replace("WAIT", wait).replace("HEARTBEAT", str(heartbeat))
+    with Job(tmp_path, source, watch=["--stall-after=3"]) as job:
+        report = job.wait_for_report("stalled")
+    assert report["cause"]["kind"] == "gpu-stalled", job.stderr
+    assert blamed_lines(report) == {job.line("# waits")}, job.stderr
+
+
+@pytest.mark.gpu
+@pytest.mark.hardware
+def test_the_kernel_is_named_before_a_kill(tmp_path):
+    if not dump_variables(tmp_path, {}):
+        pytest.skip("needs cuda-gdb")
+    job = run(tmp_path, STUCK_CUPY.replace("WAIT", "flag.get()").replace("HEARTBEAT", "False"), watch=KILL)
+    assert job.returncode == 124, job.stderr
+    assert 'running kernel "wait_for_flag"' in job.stderr, job.stderr
+    assert any("wait_for_flag" in note for note in job.reports[-1]["notes"])
+
+
+@pytest.mark.gpu
+@pytest.mark.hardware
+@pytest.mark.parametrize("step", ["work().sum().item()", "graph.replay(); stream.synchronize()"])
+def test_a_gpu_bound_pytorch_job_is_left_alone(tmp_path, step):
+    pytest.importorskip("torch")
+    source = f"""
+        import time, torch
+        x = torch.randn(8192, 8192, device="cuda")
+        def work():
+            return x @ x @ x @ x @ x
+        work()
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        with torch.cuda.graph(graph):
+            work()
+        def train():
+            end = time.monotonic() + 9
+            while time.monotonic() < end:
+                {step}
+        train()
+    """
+    job = run(tmp_path, source, watch=KILL, timeout=120)
+    assert (job.returncode, hangs(job)) == (0, []), job.stderr
+
+
+@pytest.mark.gpu
+@pytest.mark.hardware
+def test_a_cold_torch_compile_is_left_alone(tmp_path):
+    pytest.importorskip("torch")
+    source = """
+        import torch
+        model = torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.GELU(), torch.nn.LayerNorm(256)).cuda()
+        torch.compile(model)(torch.randn(64, 256, device="cuda")).square().mean().backward()
+        torch.cuda.synchronize()
+    """
+    caches = {name: str(tmp_path / name) for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")}
+    job = run(tmp_path, source, watch=KILL, env=caches, timeout=180)
+    assert (job.returncode, hangs(job)) == (0, []), job.stderr
