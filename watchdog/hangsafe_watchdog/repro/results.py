@@ -12,7 +12,7 @@ from pathlib import Path
 
 from hangsafe.diagnosis.text import brief, printable
 
-from ..reporting import save
+from ..report_files import save
 from .catalog import Case
 from .trial import Outcome
 
@@ -79,7 +79,7 @@ def _evidence(outcome: Outcome, report_dir: Path) -> str:
     if outcome.report is None:
         return "\n".join(map(printable, outcome.output.strip().splitlines())) or "(it printed nothing)"
     try:
-        path = save(outcome.report, report_dir)
+        path = save(outcome.report, report_dir, os.geteuid())
     except OSError as error:
         return f"{brief(outcome.report, None)}\n\ncannot keep the report in {report_dir}: {error.strerror}"
     return brief(outcome.report, min(str(path), os.path.relpath(path), key=len))

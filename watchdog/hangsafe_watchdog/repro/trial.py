@@ -64,12 +64,14 @@ class Outcome:
 def run(case: Case, cancelled: threading.Event) -> Outcome:
     if cancelled.is_set():
         return Outcome(None, None, 0, "")
-    with tempfile.TemporaryDirectory(prefix="repro-", ignore_cleanup_errors=True) as name:
+    # A GPU can write its markers only into a journal that is in memory.
+    memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+    with _temporary_folder(None) as name, _temporary_folder(memory) as journals:
         folder = Path(name)
         reports, log = folder / "reports", folder / "output"
         started = time.monotonic()
         timeout = case.timeout or (TIMEOUT_S if case.verdict else float("inf"))
-        watcher = _start(case, folder, reports, log)
+        watcher = _start(case, folder, journals, reports, log)
         try:
             while True:
                 has_ended = _has_ended(watcher)  # first, since a report may be its last act
@@ -81,7 +83,11 @@ def run(case: Case, cancelled: threading.Event) -> Outcome:
         return Outcome(report, watcher.returncode if has_ended else None, seconds, _tail(log))
 
 
-def _start(case: Case, folder: Path, reports: Path, log: Path) -> subprocess.Popen[bytes]:
+def _temporary_folder(parent: str | None) -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="repro-", dir=parent, ignore_cleanup_errors=True)
+
+
+def _start(case: Case, folder: Path, journals: str, reports: Path, log: Path) -> subprocess.Popen[bytes]:
     """A case gets a folder and settings of its own. A user's script runs where and how the user would run it."""
     script, directory, variables, stall_after = case.path, None, dict(os.environ), case.stall_after
     if case.verdict:
@@ -91,13 +97,13 @@ def _start(case: Case, folder: Path, reports: Path, log: Path) -> subprocess.Pop
         for path in (case.path, *case.path.parent.glob("_*.py")):
             shutil.copyfile(path, directory / path.name)
         script, stall_after = directory / case.path.name, stall_after or STALL_AFTER_S
-        kept = settings.PREFIX + "JOURNAL_DIR"
-        variables = {key: text for key, text in variables.items() if key == kept or not key.startswith(settings.PREFIX)}
+        variables = {key: text for key, text in variables.items() if not key.startswith(settings.PREFIX)}
         variables |= {"TMPDIR": str(folder), "OMP_NUM_THREADS": "1"}
     if case.launcher == "mpiexec":
         variables = needs.MPI_VARIABLES | variables
     variables.pop(settings.PREFIX + "LISTEN", None)
-    variables |= {"PYTHONUNBUFFERED": "1", **case.variables}
+    # With journals of its own, a run is not taken for a rank of the next, or for a real hang by the machine's daemon.
+    variables |= {settings.PREFIX + "JOURNAL_DIR": journals, "PYTHONUNBUFFERED": "1", **case.variables}
 
     options = ["--on-hang=report", "--restarts=0", f"--report-dir={reports}"]
     if stall_after:
