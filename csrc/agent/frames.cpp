@@ -112,6 +112,15 @@ py::object current_frames() {
   return py::reinterpret_steal<py::object>(frames);
 }
 
+py::object plain_attribute(py::handle owner, const py::str& name) {
+  PyObject* declared = _PyType_Lookup(Py_TYPE(owner.ptr()), name.ptr());
+  if (declared && Py_TYPE(declared)->tp_descr_get && !Py_IS_TYPE(declared, &PyMemberDescr_Type)) return py::none();
+  if (PyObject* value = PyObject_GenericGetAttr(owner.ptr(), name.ptr()))
+    return py::reinterpret_steal<py::object>(value);
+  PyErr_Clear();
+  return py::none();
+}
+
 py::dict variables_of(py::handle object) {
   if (!PyFrame_Check(object.ptr())) throw py::type_error("expected a frame");
   auto* frame = reinterpret_cast<PyFrameObject*>(object.ptr());

@@ -24,6 +24,9 @@ Position user_position(PyThreadState* state);
 // sys._current_frames(), which on Python 3.11 can deadlock if it starts the garbage collector.
 py::object current_frames();
 
+// An attribute that is simply stored, or None. Unlike getattr, it runs no property and no __getattr__.
+py::object plain_attribute(py::handle owner, const py::str& name);
+
 // A frame's bound variables, by name.
 py::dict variables_of(py::handle frame);
 

@@ -1,4 +1,6 @@
 // hangsafe._native.agent, for hangsafe/agent alone. The headers describe each function.
+#include <unistd.h>
+
 #include "agent/blocking.h"
 #include "agent/holders.h"
 #include "agent/methods.h"
@@ -17,11 +19,15 @@ void bind_agent(py::module_& parent) {
   module.def("take_over_simple_queue", agent::take_over_simple_queue);
   module.def("take_over_semaphores", agent::take_over_semaphores);
   module.def("node_of_lock", agent::node_of_lock);
+  module.def("is_shared", [](py::handle lock) { return agent::is_shared(lock.ptr()); });
   module.def("share_lock", agent::share_lock);
   module.def("facts_of_lock", agent::facts_of_lock);
   module.def("awaited_objects", agent::awaited_objects);
   module.def("variables_of", agent::variables_of);
   module.def("current_frames", agent::current_frames);
+  module.def("plain_attribute", agent::plain_attribute);
+  module.def("is_main_thread", [] { return ::gettid() == ::getpid(); });
+  module.def("is_main_interpreter", [] { return PyInterpreterState_Get() == PyInterpreterState_Main(); });
   module.def("is_waiting", [] { return journal::load(this_thread().record().body.serial) != 0; });
   module.def("name_thread", [](const py::str& name) { this_thread().set_name(to_utf8(name)); });
   module.def("count_progress", [] { this_thread().count_progress(); });
