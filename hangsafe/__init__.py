@@ -1,22 +1,19 @@
 """hangsafe: a GPU training runtime that says who is stuck, on what, and which line to read.
 
-Names load on first use, because the watchdog imports this package and must not pay for NumPy.
+Names load on first use, because the watchdog imports this package and must not pay for NumPy. A watched
+interpreter imports it as it starts, so it loads nothing of the standard library either.
 """
 
 # ruff: noqa: F401
 
-import importlib
-import importlib.util
-from typing import TYPE_CHECKING, Any
-
+TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from hangsafe import amp, autograd, cuda, data, dist, engine, metrics, models, nn, optim, sync
+    from hangsafe import amp, autograd, cuda, data, dist, engine, metrics, models, nn, optim
     from hangsafe.agent import watch
     from hangsafe.autocasting import autocast
     from hangsafe.autograd.modes import enable_grad, is_grad_enabled, no_grad, set_grad_enabled
     from hangsafe.backends import device, manual_seed
     from hangsafe.capturing import capture
-    from hangsafe.checkpoints import Checkpoints
     from hangsafe.dtypes import DType as dtype
     from hangsafe.dtypes import bfloat16, float16, float32, float64, int8, int16, int32, int64, uint8
     from hangsafe.dtypes import bool_ as bool
@@ -113,17 +110,16 @@ if TYPE_CHECKING:
     from hangsafe.progress_bar import progress
     from hangsafe.recording import CaptureError
     from hangsafe.runtime import expect_wait
-    from hangsafe.saving import load, save
+    from hangsafe.saving import Checkpoints, load, save
     from hangsafe.tensors import Tensor
 
-_MODULES = ("amp", "autograd", "cuda", "data", "dist", "engine", "metrics", "models", "nn", "optim", "sync")
+_MODULES = ("amp", "autograd", "cuda", "data", "dist", "engine", "metrics", "models", "nn", "optim")
 _NAMES = {
     "agent": "watch",
     "autocasting": "autocast",
     "autograd.modes": "enable_grad is_grad_enabled no_grad set_grad_enabled",
     "backends": "device manual_seed",
     "capturing": "capture",
-    "checkpoints": "Checkpoints",
     "dtypes": "bfloat16 float16 float32 float64 int8 int16 int32 int64 uint8",
     "errors": "DeadlockError",
     "ops.activations": "log_softmax relu softmax",
@@ -146,7 +142,7 @@ _NAMES = {
     "progress_bar": "progress",
     "recording": "CaptureError",
     "runtime": "expect_wait",
-    "saving": "load save",
+    "saving": "Checkpoints load save",
     "tensors": "Tensor",
 }
 _OTHER_TYPE_NAMES = {
@@ -168,22 +164,28 @@ def __dir__() -> list[str]:
 
 if not TYPE_CHECKING:  # so that a type checker still reports unknown names
 
-    def __getattr__(name: str) -> Any:
+    def __getattr__(name: str) -> object:
         if name in _MODULES:
-            return importlib.import_module(f"hangsafe.{name}")
+            return _imported(f"hangsafe.{name}")
         if name == "__version__":
-            return importlib.import_module("importlib.metadata").version("hangsafe")
+            return _imported("importlib.metadata").version("hangsafe")
         if name not in _HOMES:
             raise _unknown(name)
         module, original = _HOMES[name]
-        value = globals()[name] = getattr(importlib.import_module(f"hangsafe.{module}"), original)
+        value = globals()[name] = getattr(_imported(f"hangsafe.{module}"), original)
         return value
+
+    def _imported(module: str) -> object:
+        return __import__(module, fromlist=["__name__"])
 
 
 def _unknown(name: str) -> AttributeError:
+    import os
+
     message = f"module 'hangsafe' has no attribute {name!r}"
     # `from hangsafe import submodule` also asks here first, and must stay cheap.
-    if name.startswith("_") or importlib.util.find_spec(f"hangsafe.{name}") is not None:
+    path = os.path.join(os.path.dirname(__file__), name)
+    if name.startswith("_") or os.path.exists(f"{path}.py") or os.path.isdir(path):
         return AttributeError(message)
     from hangsafe.settings import nearest
 

@@ -1,5 +1,6 @@
 """The `device` fixture, the `gpu` marker, and private places for journals and reports."""
 
+import fcntl
 import os
 import shutil
 import tempfile
@@ -29,6 +30,16 @@ def pytest_collection_modifyitems(items):
     if not hs.cuda.is_available():
         for item in on_gpu:
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU and the cuda12 or cuda13 extra"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_watcher():
+    """Holding the watcher's lock keeps a deadlock in this process from starting a reporter."""
+    from hangsafe import _native
+
+    with open(f"{_native.journal_path()}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

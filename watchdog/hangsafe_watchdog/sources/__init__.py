@@ -12,6 +12,7 @@ from ..journals import Journals
 from .agent import AgentWaits
 from .loaders import LoaderWorkers
 from .observed import ObservedWaits
+from .ranks import Ranks, RanksCompleted
 from .recorded import RecordedWaits
 
 
@@ -26,4 +27,11 @@ class Source(Protocol):
 
 
 # In order: outside evidence fills in the threads that the others lead to.
-SOURCES: list[Callable[[Job, Journals], Source]] = [RecordedWaits, AgentWaits, LoaderWorkers, ObservedWaits]
+SOURCES: list[Callable[[Job, Journals], Source]] = [
+    RecordedWaits,
+    AgentWaits,
+    LoaderWorkers,
+    Ranks,
+    ObservedWaits,
+    RanksCompleted,
+]

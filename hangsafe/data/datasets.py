@@ -1,0 +1,99 @@
+"""What a data set is, and those that need no files."""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from hangsafe.data.collate import as_array
+
+Path = str | os.PathLike[str]
+Transform = Callable[..., Any]
+
+
+class Dataset:
+    """An optional base class. The loader takes anything that has `__len__` and `__getitem__`, or else `__iter__`."""
+
+    def _source(self, index: int) -> str:
+        """Where a sample comes from, for reports and errors."""
+        return ""
+
+    def _batch(self, indices: np.ndarray[Any, Any]) -> Any:
+        """What collating these samples would give, or None if there is no quicker way to get that."""
+        return None
+
+
+def describe(dataset: Any, index: Any) -> str:
+    """Such as "sample 17 (cats/tom.jpg)"."""
+    source = _source_of(dataset, index)
+    return f"sample {index} ({source})" if source else f"sample {index}"
+
+
+def _source_of(dataset: Any, index: Any) -> str:
+    try:
+        if isinstance(dataset, Dataset):
+            return dataset._source(index)
+        # PyTorch's Subset, and torchvision's ImageFolder.
+        if hasattr(dataset, "indices") and hasattr(dataset, "dataset"):
+            return _source_of(dataset.dataset, dataset.indices[index])
+        if isinstance(getattr(dataset, "samples", None), list) and hasattr(dataset, "class_to_idx"):
+            return str(dataset.samples[index][0])
+    except (LookupError, TypeError):
+        pass  # a bad index is for the data set itself to refuse
+    return ""
+
+
+def whole_batch(dataset: Any, indices: Sequence[Any]) -> Any:
+    """A batch in one go, unless a subclass has changed what a sample is."""
+    if not isinstance(dataset, Dataset):
+        return None
+    owner = next(kind for kind in type(dataset).__mro__ if "_batch" in vars(kind))
+    if getattr(type(dataset), "__getitem__", None) is not getattr(owner, "__getitem__", NotImplemented):
+        return None
+    return dataset._batch(np.asarray(indices))
+
+
+class Arrays(Dataset):
+    """Sample i is row i of each array."""
+
+    def __init__(self, *arrays: Any) -> None:
+        self.arrays = [np.asarray(as_array(array)) for array in arrays]
+        if len({array.shape[:1] for array in self.arrays}) != 1 or self.arrays[0].ndim == 0:
+            shapes = [array.shape for array in self.arrays]
+            raise ValueError(f"Arrays: got the shapes {shapes}, expected one or more arrays of the same length")
+
+    def __len__(self) -> int:
+        return len(self.arrays[0])
+
+    def __getitem__(self, index: int) -> tuple[Any, ...]:
+        return tuple(array[index] for array in self.arrays)
+
+    def _batch(self, indices: np.ndarray[Any, Any]) -> Any:
+        if any(array.dtype.kind not in "biuf" for array in self.arrays):
+            return None
+        return [array[indices] for array in self.arrays]
+
+
+class Subset(Dataset):
+    def __init__(self, dataset: Any, indices: Sequence[int]) -> None:
+        self.dataset = dataset
+        self.indices = np.array([operator.index(index) for index in as_array(indices)], np.int64)
+        outside = self.indices[(self.indices < -len(dataset)) | (self.indices >= len(dataset))]
+        if outside.size:
+            raise IndexError(f"Subset: got the index {outside[0]}, but the data set has {len(dataset)} samples")
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.dataset[int(self.indices[index])]
+
+    def _source(self, index: int) -> str:
+        return _source_of(self.dataset, int(self.indices[index]))
+
+    def _batch(self, indices: np.ndarray[Any, Any]) -> Any:
+        return whole_batch(self.dataset, self.indices[indices])
