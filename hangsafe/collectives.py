@@ -38,11 +38,12 @@ ANY = -1  # as a peer or a tag
 
 # A rank's journal may have only about 400 records.
 _MOST_OPS = 192
-_KEPT_ON_HOST = 4
-_KEPT_ON_DEVICE = 64  # the host runs ahead of the GPU, so the collective that is stuck may be well behind the latest
+_KEPT_FINISHED = 4
+_KEPT_UNFINISHED = 64  # the host runs ahead of the GPU, so the collective that is stuck may be well behind the latest
 _MOST_MEMBERS_TEXT = 60
 
 _numbers = itertools.count(1)
+_exit_site: Site | None = None
 _generations: dict[str, int] = {}
 _worlds: dict[str, World] = {}  # each library's latest, kept after it is left so that a watcher can say so
 
@@ -115,6 +116,11 @@ class World:
         if self._listening:
             self._listening.wake()
 
+    def lose_count(self) -> None:
+        """This rank's records may be wrong from now on, so nothing is to be proven from them."""
+        self._complete = False
+        self._show()
+
     def _end(self, state: str, why: str, site: Site | None) -> None:
         if self._pid != os.getpid() or self._state == "left":
             return
@@ -147,19 +153,18 @@ class World:
         spare = [each for each in ops if each._lane and each is not each._lane[-1]]
         dropped = next((each for each in spare if each.finished or each.group.device), (spare or ops)[0])
         if self._complete and not spare:
-            self._complete = False
-            self._show()
+            self.lose_count()
         dropped._forget()
 
 
 class Group:
     def __init__(self, world: World, name: str, members: Sequence[int], device: bool) -> None:
-        self.world, self.members, self.device = world, members, device
+        self.world, self.name, self.members, self.device = world, name, members, device
         self._number = next(_numbers)
         self._lanes: dict[object, tuple[itertools.count[int], deque[Op]]] = {}
         self._thread = 0
         text = _as_runs(members)
-        key = _digest(f"{name} {text}")
+        key = _digest(f"{name} {text} {device}")
         shown = text if len(text) <= _MOST_MEMBERS_TEXT else f"?{len(members)}"
         self._words = f"{world._number} {self._number} {key} {int(device)} {shown}"
         self._node = _native.Node("group", name, provable=False)
@@ -196,12 +201,14 @@ class Group:
         words = f"{self._number} {next(counter)} {'-' if peer is None else peer} {tag} {count} {type_name} {extent}"
         op = Op(self, node_at(site, "collective", kind), words, lane)
         lane.append(op)
-        if len(lane) > (_KEPT_ON_DEVICE if self.device else _KEPT_ON_HOST):
-            oldest = next((each for each in tuple(lane)[:-2] if each.finished or self.device), None)
-            if oldest:
-                oldest._forget()
+        while len(lane) > _KEPT_UNFINISHED or (len(lane) > _KEPT_FINISHED and lane[0].finished):
+            lane[0]._forget()
         self.world._keep(op)
         return op
+
+    def latest(self) -> list[Op]:
+        """The last collective, and the last send and recv for each peer."""
+        return [lane[-1] for _, lane in list(self._lanes.values()) if lane]
 
     def finish_all(self) -> None:
         """Everything enqueued so far has completed, as after a sync of its stream."""
@@ -239,9 +246,18 @@ class Op:
             self.finished = True
             self.node.detail = f"1 {self._words}"
 
+    def cancel(self) -> None:
+        """It was refused before it started, so the next one takes its number."""
+        lanes = self.group._lanes
+        for key, (_, lane) in list(lanes.items()):
+            if lane and lane[-1] is self:
+                lanes[key] = (itertools.count(int(self._words.split()[1])), lane)
+        self._forget()
+        self.node.detail = ""
+
     def _forget(self) -> None:
         self.group.world._ops.pop(self, None)
-        try:  # noqa: SIM105
+        try:
             self._lane.remove(self)
         except ValueError:
             pass  # another thread was first
@@ -297,6 +313,12 @@ def _as_runs(members: Sequence[int]) -> str:
     return ",".join(":".join(map(str, run)) for run in runs)
 
 
+def exit_at(site: Site) -> None:
+    """The line that called `sys.exit`, which no exit handler can find out."""
+    global _exit_site
+    _exit_site = site
+
+
 @atexit.register
 def _at_exit() -> None:
     """MPI and NCCL block at exit until the other ranks get there, so the process's end would come too late to tell."""
@@ -309,7 +331,7 @@ def _at_exit() -> None:
         trace = trace.tb_next
     why = "".join(f"{type(error).__name__}: {error}".splitlines()[:1]) if error else ""
     for world in _worlds.values():
-        world._end("exiting", why, site)
+        world._end("exiting", why, site or _exit_site)
 
 
 _LIBRARIES = (os.path.dirname(os.__file__) + os.sep, os.path.dirname(__file__) + os.sep, "<frozen ")

@@ -2,11 +2,53 @@
 
 from __future__ import annotations
 
-from ..rule import Rule
+from ..hang import Hang
+from ..ranks.story import story_of
+from ..ranks.telling import Teller
+from ..rule import IF_EXPECTED, Rule
 from ..vocabulary import Relation
 
-CAUSES: list[Rule] = []
-LABELS: dict[str, str] = {}
-RELATIONS: dict[tuple[str, str], Relation] = {}
-WAITS: dict[str, str] = {}
-DOINGS: dict[str, str] = {}
+_HINTS = {
+    "collective-mismatch": "make every rank call the same collectives, in the same order and with the same shapes. "
+    "Look for a branch on the rank, or on data, before {site}.",
+    "collective-order": "make the ranks reach these calls in the same order, across all groups. Pair each send with a "
+    "recv that is posted at the same time, or make one of them asynchronous.",
+    "uneven-batches": "give every rank the same number of batches, by padding or dropping the last, and skip a step on "
+    "all ranks or none.",
+    "rank-missing": "make {who} call it too, or take it out of the branch that only some ranks run.",
+    "rank-dead": "find out why {who} ended: its output has any exception, and `dmesg` shows a kill for memory.",
+    "rank-stopped": "continue {who} with `kill -CONT`, and find out what stopped it.",
+    "rank-never-joined": "check that {who} was started and gets as far as joining, with the same address, port and "
+    "world size as the others.",
+    "ranks-inconsistent": "give every process the same address, port and world size, and a rank of its own.",
+    "rank-stuck": "{own_hint}",
+    "rank-late": "let {who} catch up." + IF_EXPECTED,
+    "rank-unwatched": "to see the ranks on other hosts, run a watcher on each and name them with --peers.",
+    "host-unreachable": "check the network to that host, that it is up, and that its watcher is running.",
+    "network-stalled": "check the links, firewalls and interface settings between the ranks, such as "
+    "NCCL_SOCKET_IFNAME. On a GPU, a kernel before the collective that never ends looks the same.",
+    "collective-slow": "let it finish." + IF_EXPECTED,
+}
+
+
+def _teller(hang: Hang) -> Teller:
+    story = story_of(hang)
+    assert story
+    return Teller(hang, story)
+
+
+def _rule(kind: str, hint: str) -> Rule:
+    return Rule(
+        kind,
+        lambda hang: (story := story_of(hang)) is not None and story.kind == kind,
+        "{fault}",
+        hint,
+        words=lambda hang: _teller(hang).words(),
+        sites=lambda hang: _teller(hang).sites(),
+        chain=lambda hang: _teller(hang).chain(),
+    )
+
+
+CAUSES = [_rule(kind, hint) for kind, hint in _HINTS.items()]
+LABELS = {"rank": "rank {name}", "collective": "{name}", "torch-batch": "batch {name} of a DataLoader"}
+RELATIONS = {("torch-batch", "thread"): Relation("owed by", clause=True)}

@@ -1,0 +1,161 @@
+"""One process's ranks, groups and collectives, read back from its nodes. What does not parse is left out."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ..graph import Node
+from ..sites import Site
+
+FORMAT = "1"
+ANY = -1
+MOST_RANKS = 1 << 20
+RECORD_KINDS = frozenset({"world", "world-end", "group", "collective"})
+
+# None for a group's collectives, else ("send" or "recv", the other end).
+LaneKey = tuple[str, int] | None
+
+
+class Call(NamedTuple):
+    """The words of one collective's record, which ranks that agree have in common."""
+
+    kind: str
+    finished: bool
+    group: str
+    sequence: int
+    peer: int | None
+    tag: int
+    count: str
+    dtype: str
+    shape: str
+
+    @property
+    def lane(self) -> LaneKey:
+        return (self.kind, self.peer) if self.kind in ("send", "recv") and self.peer is not None else None
+
+    @property
+    def signature(self) -> tuple[str, int | None, str, str]:
+        return self.kind, self.peer, self.count, self.dtype
+
+
+@dataclass(eq=False, slots=True)
+class Op:
+    call: Call
+    node: Node
+    group: Group
+
+    @property
+    def site(self) -> Site | None:
+        return Site(*site) if (site := self.node.data.get("site")) else None
+
+
+@dataclass(eq=False, slots=True)
+class Group:
+    """One member's side of a group."""
+
+    member: Member
+    name: str
+    key: str
+    device: bool
+    ranks: Sequence[int] | None  # None if the list was too long to record
+    size: int
+    thread: int  # the last to enqueue on it
+    lanes: dict[LaneKey, dict[int, Op]] = field(default_factory=dict)
+
+    def count(self, lane: LaneKey = None) -> int:
+        return max(self.lanes.get(lane, ()), default=0)
+
+    def ops(self, lane: LaneKey = None) -> list[Op]:
+        return [op for _, op in sorted(self.lanes.get(lane, {}).items())]
+
+
+@dataclass(eq=False, slots=True)
+class Member:
+    """One rank of one world."""
+
+    world: str
+    library: str
+    rank: int
+    size: int
+    state: str  # joining, joined, exiting or left as recorded; unjoined, stopped, exited or dead by outside evidence
+    complete: bool = True  # no count has been lost
+    node: Node | None = None
+    pid: int = 0  # 0 on another host
+    host: str = ""  # empty for this one
+    threads: list[Node] = field(default_factory=list)
+    main: Node | None = None
+    groups: dict[str, Group] = field(default_factory=dict)
+    ending: Node | None = None  # where it left, or the exception that ended it
+    ended_for: float = 0.0
+
+    @property
+    def ended(self) -> bool:
+        return self.state in ("exiting", "left", "exited", "dead")
+
+    @property
+    def running(self) -> bool:
+        """Its process is still there."""
+        return self.state not in ("exited", "dead")
+
+
+def members_of(nodes: Iterable[Node], pid: int, salt: int = 0) -> list[Member]:
+    """From the nodes of one process, whose own pid is `pid`. `salt` has been mixed into their ids."""
+    by_kind: dict[str, list[Node]] = {"thread": [], **{kind: [] for kind in RECORD_KINDS}}
+    for node in nodes:
+        if (alike := by_kind.get(node.data.get("kind", ""))) is not None:
+            alike.append(node)
+    threads = by_kind["thread"]
+    main = next((node for node in threads if node.data.get("tid") == pid or node.name == "MainThread"), None)
+
+    members: dict[str, Member] = {}
+    for node in by_kind["world"]:
+        match node.data.get("detail", "").split():
+            case [version, number, library, rank, size, state, complete, *_] if version == FORMAT:
+                if rank.isdecimal() and size.isdecimal() and 0 < int(size) <= MOST_RANKS:
+                    place = (node.name, library, int(rank), int(size))
+                    members[number] = Member(*place, state, complete == "1", node, node.pid, "", threads, main)
+    for node in by_kind["world-end"]:
+        if node.name in members:
+            members[node.name].ending = node
+
+    groups: dict[str, Group] = {}
+    for node in by_kind["group"]:
+        try:
+            world, number, key, device, runs, thread = node.data.get("detail", "").split()[:6]
+            member = members[world]
+            group = Group(member, node.name, key, device == "1", *_ranks(runs), int(thread, 16) ^ salt)
+        except (KeyError, ValueError):
+            continue
+        groups[number] = member.groups[key] = group
+    for node in by_kind["collective"]:
+        call = _call(node.name, node.data.get("detail", ""))
+        if call and (owner := groups.get(call.group)):
+            op = node.facts["op"] = Op(call, node, owner)
+            owner.lanes.setdefault(call.lane, {})[call.sequence] = op
+    return list(members.values())
+
+
+@functools.lru_cache(maxsize=4096)
+def _call(kind: str, detail: str) -> Call | None:
+    try:
+        finished, group, sequence, peer, tag, count, dtype, shape = detail.split()[:8]
+        other_end = None if peer == "-" else int(peer)
+        return Call(kind, finished == "1", group, int(sequence), other_end, int(tag), count, dtype, shape)
+    except ValueError:
+        return None
+
+
+@functools.lru_cache(maxsize=4096)
+def _ranks(runs: str) -> tuple[Sequence[int] | None, int]:
+    if runs.startswith("?"):
+        return None, int(runs[1:])
+    ranks: list[int] = []
+    for run in runs.split(","):
+        first, last, step = map(int, run.split(":"))
+        if not 0 <= first <= last < MOST_RANKS:
+            raise ValueError(run)
+        ranks += range(first, last + 1, step)
+    return tuple(ranks), len(ranks)
