@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 
-from hangsafe_watchdog import stacks
+from hangsafe_watchdog import procfs, stacks
 from hangsafe_watchdog.outside import memory, spins
 from hangsafe_watchdog.outside.files import OpenFiles
 from hangsafe_watchdog.outside.processes import Observed
@@ -38,6 +38,21 @@ loop()
 SAMPLES, INTERVAL_S = 14, 0.25
 
 
+def changing_mappings(pid: int) -> None:
+    rows = [line.split() for line in procfs.read(pid, "maps").splitlines() if line.split()[1].startswith("rw")]
+    spans = [(*(int(part, 16) for part in row[0].split("-")), " ".join([row[1], *row[5:]])) for row in rows]
+    spans = [span for span in spans if span[1] - span[0] <= 64 << 20 and "uvm" not in span[2]]
+    reads = [[memory.read(pid, start, end - start) for start, end, _ in spans]]
+    for _ in range(2):
+        time.sleep(0.3)
+        reads.append([memory.read(pid, start, end - start) for start, end, _ in spans])
+    for (start, end, name), first, second, third in zip(spans, *reads, strict=True):
+        if first != second or second != third or name.startswith("rw-s") or "libcuda" in name:
+            changed = [sorted(spins.changed_words(*pair)) for pair in ((first, second), (second, third))]
+            shown = [f"{len(words)} at {words[:6]}" for words in changed]
+            print(f"  {start:x} {name}: read {len(first)} of {end - start} bytes, words changed: {shown}")
+
+
 def measure(pid: int) -> None:
     process = Process.find(pid)
     assert process
@@ -50,24 +65,25 @@ def measure(pid: int) -> None:
     for _ in range(SAMPLES):
         time.sleep(INTERVAL_S)
         after = [b"".join(memory.read(pid, a, b - a) for a, b in spans) for spans in (data, [stack])]
-        changed = [len(spins.changed_blocks(*pair)) for pair in zip(before, after, strict=False)]
+        changed = [len(spins.changed_words(*pair)) for pair in zip(before, after, strict=False)]
         observed.sample(time.monotonic(), OpenFiles())
         spin.check(time.monotonic())
         rows.append(f"{changed} {thread.call.kind}{'' if thread.busy else ' (idle)'}")
         before = after
     print(f"  bytes read of [interpreter, stack]: {[len(each) for each in before]}")
-    print(f"  blocks changed, and the call seen: {'; '.join(rows[1:])}")
+    print(f"  words changed, and the call seen: {'; '.join(rows[1:])}")
     for found in stacks.native_stacks(process)[:1]:
         print(f"  thread {found.threads[0].tid} of {pid}: {[frame.function for frame in found.frames]}")
 
 
 def main() -> None:
-    for kernel_seconds in 20, 0.5, 0.02, 0.0002:
+    for kernel_seconds in 20, 0.2, 0.0002:
         print(f"kernels of {kernel_seconds} s")
         with subprocess.Popen([sys.executable, "-c", JOB, str(kernel_seconds)], stdout=subprocess.PIPE) as job:
             try:
                 assert job.stdout and job.stdout.readline()
                 measure(job.pid)
+                changing_mappings(job.pid)
             finally:
                 job.kill()
 

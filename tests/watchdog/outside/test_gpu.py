@@ -13,11 +13,15 @@ KILL = ["--stall-after=3", "--kill-after=3", "--on-hang=kill"]
 DRIVER = """
 #include <time.h>
 
-int cuStreamSynchronize(int milliseconds) {
+static void spin(int milliseconds) {
   struct timespec start, now;
   clock_gettime(CLOCK_MONOTONIC, &start);
   do clock_gettime(CLOCK_MONOTONIC, &now);
   while ((now.tv_sec - start.tv_sec) * 1000 + (now.tv_nsec - start.tv_nsec) / 1000000 < milliseconds);
+}
+
+int cuStreamSynchronize(int milliseconds) {
+  spin(milliseconds);
   return 0;
 }
 """

@@ -281,10 +281,11 @@ class Edges:
     def _is_timer(self, process: Observed, thread: Thread, ends_at: float) -> bool:
         if not process.is_python:
             return thread.tid == process.pid and thread.call.kind == "sleep" and thread.tries <= 1
+        if thread.call.kind == "sleep" and ends_at - thread.try_began >= self._stall_after / 2:
+            return True
         stack = process.stack(thread, self._now) if thread.call.kind in ("sleep", "futex") else None
-        if stack is None or not stack.frames or (not stack.pauses_on_purpose and thread.call.kind == "sleep"):
+        if stack is None or (thread.call.kind == "sleep" and not stack.pauses_on_purpose):
             return False
         if not any(frame.is_users for frame in stack.frames):
             return stack.is_in("/threading.py", "run") and stack.loop is None  # a threading.Timer
-        is_long = ends_at - thread.try_began >= self._stall_after / 2
-        return stack.loop is None or stack.loop.bounded or (is_long and thread.call.kind == "sleep")
+        return stack.loop is None or stack.loop.bounded

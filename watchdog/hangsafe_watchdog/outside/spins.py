@@ -24,8 +24,8 @@ _INTERPRETER = re.compile(r"/(lib)?python[\d.]*[dt]*(\.so[\d.]*)?$")
 _GET_ROBUST_LIST = {"x86_64": 274, "aarch64": 100}.get(os.uname().machine)
 _STACK_BYTES = 256 << 10
 _MAX_DATA_BYTES = 8 << 20
-_BLOCK = 128
-_MAX_SCRATCH_BLOCKS = 24
+_PAGE, _WORD = 4096, 8
+_MAX_SCRATCH_WORDS = 128
 
 
 class Spin:
@@ -40,7 +40,7 @@ class Spin:
         self._stack_span = (0, 0)
         self._digest = 0
         self._stack = b""
-        self._scratch: set[int] = set()  # blocks of the stack that the spinning itself writes to
+        self._scratch: set[int] = set()  # words of the stack that the spinning itself writes to
         self._still_since = 0.0
         self._asked = 0
 
@@ -83,15 +83,15 @@ class Spin:
             digest = zlib.crc32(memory.read(pid, start, end - start), digest)
         interpreter_ran, self._digest = digest != self._digest, digest
         before, self._stack = self._stack, self._read_stack()
-        changed = changed_blocks(before, self._stack)
+        changed = changed_words(before, self._stack)
         if not digest or (interpreter_ran and (changed or not self._stack or not self._others_ran(now))):
             return True
         if changed - self._scratch:
             for _ in range(3):
-                time.sleep(0.0002)
-                again = changed_blocks(self._stack, self._read_stack())
-                self._scratch |= {block + step for block in again for step in (-1, 0, 1)}
-        if len(self._scratch) > _MAX_SCRATCH_BLOCKS:
+                time.sleep(0.001)
+                again = changed_words(self._stack, self._read_stack())
+                self._scratch |= again | {word - _WORD for word in again}  # a clock's seconds precede its nanoseconds
+        if len(self._scratch) > _MAX_SCRATCH_WORDS:
             self._scratch = set()
         return bool(changed - self._scratch)
 
@@ -112,7 +112,8 @@ class Spin:
             if any(_COMPILER.search(frame.file) for frame in stack.frames if frame.native):
                 return ""
             calls = (_WAITING_CALL.fullmatch(frame.function) for frame in stack.frames if frame.native)
-            return next((re.sub(r"(_v\d+|_pt[sd][sz])+$", "", call[0]) for call in calls if call), "")
+            unnamed = "a driver call" if any("libcuda.so" in frame.file for frame in stack.frames) else ""
+            return next((re.sub(r"(_v\d+|_pt[sd][sz])+$", "", call[0]) for call in calls if call), unnamed)
         return ""
 
 
@@ -146,8 +147,10 @@ def _thread_anchor(tid: int) -> int:
     return head.value
 
 
-def changed_blocks(before: bytes, after: bytes) -> set[int]:
-    if before == after:
-        return set()
-    starts = range(0, len(after), _BLOCK)
-    return {start // _BLOCK for start in starts if before[start : start + _BLOCK] != after[start : start + _BLOCK]}
+def changed_words(before: bytes, after: bytes) -> set[int]:
+    changed: set[int] = set()
+    for page in range(0, len(after), _PAGE) if before != after else ():
+        if before[page : page + _PAGE] != after[page : page + _PAGE]:
+            starts = range(page, page + _PAGE, _WORD)
+            changed.update(start for start in starts if before[start : start + _WORD] != after[start : start + _WORD])
+    return changed

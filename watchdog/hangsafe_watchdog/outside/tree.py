@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from ..procfs import Process
 from .files import OpenFiles, numbers_in, owner
@@ -14,7 +14,8 @@ _MAX_PROCESSES = 1024
 
 
 class Tree:
-    def __init__(self, root: Process, stall_after: float) -> None:
+    def __init__(self, root: Process, stall_after: float, may_inspect: Callable[[Process], bool]) -> None:
+        self._may_inspect = may_inspect
         self.root = root
         self.stall_after = stall_after
         self.members: dict[int, Observed] = {}
@@ -30,6 +31,8 @@ class Tree:
             self._known.pop(pid, None)
             return None
         if pid not in self._known or self._known[pid].process != process:
+            if not self._may_inspect(process):
+                return None
             self._known[pid] = Observed(process, self.stall_after)
         return self._known[pid]
 
@@ -58,7 +61,7 @@ class Tree:
     def sample_all(self, now: float, others: Iterable[int]) -> None:
         """Every thread of the tree, and of `others`, which belong to the job wherever they are."""
         self.files = OpenFiles()
-        tops = [self.observed(pid) for pid in {self.root.pid, *others}] if self.root.now() else []
+        tops = [self.observed(pid) for pid in {*others, *([self.root.pid] if self.root.now() else [])}]
         self.members = self.below(top for top in tops if top)
         for member in self.members.values():
             member.sample(now, self.files)

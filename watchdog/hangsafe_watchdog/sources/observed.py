@@ -29,7 +29,7 @@ class ObservedWaits:
         self._begin()
 
     def _begin(self) -> None:
-        self._tree = Tree(self._job.process, self._stall_after)
+        self._tree = Tree(self._job.process, self._stall_after, self._job.may_inspect)
         self._memory = Memory()
         self._spins: dict[Thread, Spin] = {}
         self._leads_at = self._all_at = 0.0
@@ -74,11 +74,13 @@ class ObservedWaits:
         self._steps = steps
 
     def _check_spins(self, threads: list[tuple[Observed, Thread]], now: float) -> None:
-        spins = {}
         for process, thread in threads:
             if thread.busy or thread.call.kind == "gpu":
-                spins[thread] = self._spins.get(thread) or Spin(process, thread, now)
-                spins[thread].check(now)
-            else:
+                if thread not in self._spins:
+                    self._spins[thread] = Spin(process, thread, now)
+                self._spins[thread].check(now)
+            elif thread.call.kind != "running":
+                self._spins.pop(thread, None)
                 thread.spinning_since = 0.0
-        self._spins = spins
+        patience = max(self._stall_after, 5)
+        self._spins = {thread: spin for thread, spin in self._spins.items() if now - thread.sampled_at < patience}
