@@ -3,8 +3,8 @@
 A blocking MPI call cannot be interrupted and burns a core. So collectives are non-blocking ones, run one after another:
 the caller polls briefly, and then sleeps in a recorded wait while a thread polls for it.
 
-MPI does not check that ranks make the same call, and can mix their data if they do not. Each collective therefore starts
-by comparing a digest of the call.
+MPI does not check that ranks make the same call, and can mix their data if they do not. Each collective therefore
+starts by comparing a digest of the call.
 """
 
 from __future__ import annotations

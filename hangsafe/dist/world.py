@@ -64,8 +64,8 @@ class World:
         if not problem and any(claim[:2] != (rank, joining.size) for rank, claim in enumerate(claims)):
             told = by_rank([f"told it is rank {claim[0]} of {claim[1]}" for claim in claims[:8]])
             problem = (
-                f"MPI has a world of {joining.size}, which the launcher's variables contradict ({told}). Check RANK and "
-                "WORLD_SIZE, and that mpi4py uses the MPI that the launcher belongs to"
+                f"MPI has a world of {joining.size}, which the launcher's variables contradict ({told}). Check RANK "
+                "and WORLD_SIZE, and that mpi4py uses the MPI that the launcher belongs to"
             )
         if problem:
             raise DistError(problem)

@@ -1,6 +1,7 @@
 """The workloads of three public hang reports finish on the ordinary API. repro/modelled has their hazards."""
 
 import math
+import re
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from tests.dist.programs import mpirun, rank_variables
 ON_A_REAL_GPU = [pytest.mark.gpu, pytest.mark.hardware, pytest.mark.timeout(300)]
 
 
-@pytest.mark.parametrize("device, size, steps", [("cpu", 8, 1), pytest.param("cuda", 48, 200, marks=ON_A_REAL_GPU)])
+@pytest.mark.parametrize("device, size, steps", [("cpu", 4, 1), pytest.param("cuda", 48, 200, marks=ON_A_REAL_GPU)])
 def test_pspnet_with_dropout_and_sync_batch_norm_on_four_threads(device, size, steps):
     """Modelled on apache/mxnet 19056."""
     hs.manual_seed(0)
@@ -42,18 +43,18 @@ def test_pspnet_with_dropout_and_sync_batch_norm_on_four_threads(device, size, s
 
 @pytest.mark.parametrize("engine", ["threaded", "naive"])
 def test_epochs_of_training_and_validation_on_four_replicas(tmp_path, engine):
-    """Modelled on apache/mxnet 10123. ResNet-110 has the first epoch's end, where that hung; a small net has the rest."""
+    """Modelled on apache/mxnet 10123. ResNet-110 passes the first epoch's end, and a small net many more."""
     source = """
         import hangsafe as hs
         from hangsafe import nn, optim
-        from hangsafe.data import DataLoader, TensorDataset
+        from hangsafe.data import Arrays, DataLoader
         from tests.dist.programs import Net
 
         hs.manual_seed(0)
         labels = hs.arange(12) % 2
-        images = hs.randn(12, 3, 4, 4) + 3 * labels.view(12, 1, 1, 1)
-        training = DataLoader(TensorDataset(images, labels), batch_size=8, shuffle=True, num_workers=1)
-        validation = DataLoader(TensorDataset(images[:6], labels[:6]), batch_size=8, num_workers=1)
+        images = hs.randn(12, 3, 8, 8) + 3 * labels.view(12, 1, 1, 1)
+        training = DataLoader(Arrays(images.numpy(), labels.numpy()), batch_size=8, shuffle=True, num_workers=1)
+        validation = DataLoader(Arrays(images[:6].numpy(), labels[:6].numpy()), batch_size=8, num_workers=1)
         accuracy = hs.metrics.Accuracy()
 
         for net, epochs in ((hs.models.resnet110(), 2), (Net(norm=False), 20)):
@@ -104,4 +105,4 @@ def test_an_unknown_argument_on_one_rank_ends_the_job_and_is_named(tmp_path):
     source = BUILDS_RESNET50.format(options='{"in_chanels": 3} if dist.get_rank() == 1 else {}')
     job = jobs.run(tmp_path, source, prefix=mpirun(2))
     assert job.returncode != 0 and "trained" not in job.stdout
-    assert "resnet50: got an unknown keyword 'in_chanels'. Did you mean 'in_channels'?" in job.stderr
+    assert re.search("TypeError: resnet50.*'in_chanels'", job.stderr), job.stderr

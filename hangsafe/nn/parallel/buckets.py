@@ -79,7 +79,7 @@ def broadcast(buckets: Sequence[Bucket]) -> None:
 
 
 class Round:
-    """The averaging of one backward pass. It starts when the pass reaches the model's output or one of its parameters."""
+    """The averaging of one backward pass. It starts when the pass reaches the model's output or a parameter."""
 
     def __init__(self, buckets: Sequence[Bucket], buffers: Sequence[Bucket], overlaps: bool) -> None:
         self._buckets = buckets
@@ -112,7 +112,7 @@ class Round:
         number = self._bucket_of[id(leaf)]
         if number < len(self._sent):
             raise RuntimeError(
-                "DistributedDataParallel: a parameter got a second gradient after its first was sent to the other ranks. "
+                "DistributedDataParallel: a parameter got a second gradient after its first was sent to the ranks. "
                 "A backward pass that runs inside another must not reach the same parameter"
             )
         if id(leaf) not in backward.running().accumulated:
