@@ -1,0 +1,90 @@
+"""Unmodified PyTorch jobs with two real NCCL ranks on one card."""
+
+import textwrap
+
+import pytest
+
+from tests.jobs import Job, blamed_lines
+from tests.ranks.launch import under_torchrun
+
+pytestmark = [pytest.mark.gpu, pytest.mark.hardware]
+
+START = """
+import queue, signal, time
+rank = int(os.environ["RANK"])
+os.environ.update(NCCL_HOSTID=f"host{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")  # as if on two hosts
+import torch
+import torch.distributed as dist
+
+torch.cuda.set_device(0)
+dist.init_process_group("nccl")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(64, 64).cuda())
+batch = torch.ones(8, 64, device="cuda")
+for _ in range(3):
+    model(batch).sum().backward()
+values = torch.ones(4, device="cuda")
+dist.all_reduce(values, async_op=True).wait()
+dist.barrier()
+assert values.sum().item() == 8
+signal.alarm(25)  # ends the process, and with it any kernel that is stuck
+print("ready", flush=True)
+"""
+
+
+def watched(folder, source):
+    pytest.importorskip("torch")
+    program = under_torchrun(START + textwrap.dedent(source))
+    return Job(folder, program, watch=["--stall-after=3", "--on-hang=report"], timeout=120)
+
+
+def first_hang(job):
+    job.wait_for("ready")
+    hangs = job.until(lambda: [each for each in job.reports if each["verdict"] != "slow"], "a report")
+    print(job.stderr)
+    return hangs[0]
+
+
+def test_a_skipped_all_reduce_is_tied_to_the_later_sync(tmp_path):
+    source = """
+        if rank == 0:
+            dist.all_reduce(values)
+            values.cpu()
+        else:
+            queue.Queue().get()
+    """
+    with watched(tmp_path, source) as job:
+        report = first_hang(job)
+        assert (report["verdict"], report["cause"]["kind"]) == ("stalled", "rank-stuck"), job.stderr
+        assert "all_reduce" in report["summary"] and "Rank 1 has not got there" in report["summary"]
+        assert f"(blocked at job.py:{job.line('values.cpu()')})" in report["summary"]
+        assert blamed_lines(report) == {job.line("queue.Queue().get()")}
+
+
+def test_a_rank_that_skips_a_backward_pass_is_a_proven_deadlock(tmp_path):
+    source = """
+        epoch_end = dist.new_group(backend="gloo")
+        if rank == 0:
+            model(batch).mean().backward()
+            torch.cuda.synchronize()
+        dist.barrier(epoch_end)
+    """
+    with watched(tmp_path, source) as job:
+        report = first_hang(job)
+        assert report["verdict"] == "deadlock", job.stderr
+        assert "all_reduce" in report["summary"] and "rank 1 waits in barrier" in report["summary"]
+        assert blamed_lines(report) == {job.line("mean().backward()"), job.line("dist.barrier(epoch_end)")}
+
+
+def test_a_rank_that_is_only_late_is_left_alone(tmp_path):
+    source = """
+        end = time.monotonic() + 6
+        while rank == 1 and time.monotonic() < end:
+            sum(range(100_000))
+        dist.all_reduce(values)
+        assert values.sum().item() == 16
+        dist.destroy_process_group()
+    """
+    with watched(tmp_path, source) as job:
+        assert job.wait() == 0, job.stderr
+        print(job.stderr)
+        assert {report["verdict"] for report in job.reports} <= {"slow"}, job.stderr
