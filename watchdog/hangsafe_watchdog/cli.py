@@ -14,7 +14,12 @@ from .console import UserError, say
 # Each module has `configure(parser)` and `main(arguments) -> int`, and is imported only when its command is given.
 COMMANDS = {
     "run": "run a command, and report its hangs",
-    "show": "print a report with its stacks and environment",
+    "watchdog": "watch every job on this host, and serve metrics and pages",
+    "top": "show the jobs on this host and their waits, live",
+    "dump": "diagnose one running process now",
+    "show": "print a report, or make a web page of it",
+    "doctor": "check the driver, libraries, permissions and settings",
+    "repro": "list and replay known hangs",
 }
 _INTERNAL_COMMANDS = ["reporter"]
 

@@ -31,6 +31,15 @@ def say(message: str) -> None:
     show(f"hangsafe: {printable(message)}")
 
 
+def put(text: str) -> None:
+    """A command's own output."""
+    try:
+        sys.stdout.buffer.write(f"{text}\n".encode(sys.stdout.encoding, "replace"))
+        sys.stdout.buffer.flush()
+    except BrokenPipeError:  # `| head` has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def _write(text: str) -> None:
     # In one call, so that the job's output cannot cut into it.
     if sys.stderr is not None:

@@ -18,7 +18,7 @@ from .procfs import Process
 # Other variables are left out altogether, because no list of what secrets look like is complete.
 _RELEVANT_VARIABLE = re.compile(
     r"(HANGSAFE|CUDA|CUDNN|CUBLAS|CUPY|NVIDIA|NCCL|GLOO|TORCH|TORCHELASTIC|PYTORCH|OMP|MKL|OPENBLAS|KMP|OMPI|PMI|MPICH"
-    r"|UCX|FI|SLURM|MASTER|LOCAL|LD|HF|WANDB)_.*|PYTHON.*|RANK|WORLD_SIZE|PATH|VIRTUAL_ENV|CONDA_PREFIX"
+    r"|UCX|FI|SLURM|POD|MASTER|LOCAL|LD|HF|WANDB)_.*|PYTHON.*|RANK|WORLD_SIZE|PATH|VIRTUAL_ENV|CONDA_PREFIX"
 )
 _GPU_LIBRARY = re.compile(r"/\S*/lib(?:cuda|cudart|cudnn|cublas|nvrtc|nccl|mpi)\.so\S*")
 _PACKAGES = ["hangsafe", "numpy", "cupy-cuda12x", "cupy-cuda13x", "nvidia-cudnn-frontend", "torch", "py-spy"]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+from pathlib import Path
 
 from hangsafe import settings
 
@@ -18,7 +19,9 @@ _OPTIONS = {
     "kill_after": ("SECONDS", "with kill, end the job when a stall has lasted this long in all (default 600)"),
     "restarts": ("N", "with kill, start the job again up to N times (default 0)"),
     "report_dir": ("DIR", "where reports go (default ./hangsafe-reports)"),
-    "listen": ("HOST:PORT", "serve Prometheus metrics at /metrics"),
+    "listen": ("HOST:PORT", "serve Prometheus metrics at /metrics, and pages for people at /"),
+    "on_report": ("COMMAND", "a shell command to run after each report, with the report's path as its last argument"),
+    "journal_dir": ("DIR", "where jobs keep their journals (default /dev/shm/hangsafe-UID)"),
 }
 
 
@@ -37,6 +40,29 @@ def settings_from(arguments: argparse.Namespace) -> settings.Settings:
         return settings.load({**os.environ, **as_variables(**given)})
     except ValueError as error:
         raise UserError(str(error)) from None
+
+
+def add_server_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--token-file", type=Path, metavar="FILE", help="holds the token; else HANGSAFE_TOKEN does")
+
+
+def token_from(arguments: argparse.Namespace, given: settings.Settings) -> str | None:
+    if arguments.token_file is None:
+        return given.token
+    try:
+        token = arguments.token_file.read_text(encoding="utf-8-sig").strip()
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", "it is not text")
+        raise UserError(f"cannot read the token from {arguments.token_file}: {reason}") from None
+    if len(token.splitlines()) != 1:
+        raise UserError(f"{arguments.token_file} must hold the token, on one line")
+    return token
+
+
+def chosen(arguments: argparse.Namespace, *fields: str) -> dict[str, str]:
+    """As variables, those of these options that this command was given, either way."""
+    variables = {name: text for name in as_variables(**dict.fromkeys(fields)) if (text := os.environ.get(name))}
+    return variables | as_variables(**{field: text for field in fields if (text := getattr(arguments, field, None))})
 
 
 def as_variables(**values: object) -> dict[str, str]:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
-import json
 import os
-import tempfile
+import signal
 import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from hangsafe.diagnosis import report as model
 from hangsafe.diagnosis.describe import describe
@@ -16,65 +17,159 @@ from hangsafe.diagnosis.hang import Hang
 from hangsafe.diagnosis.sites import Site
 from hangsafe.diagnosis.text import brief
 
-from . import stacks
-from .console import show
+from . import gpu_health, procfs, report_files, stacks
+from .console import say, show
 from .environment import environment_of
 from .jobs import Job
+from .journals import Journal, Journals
+from .owners import quoting_as
 from .procfs import Process
+from .timeline import events_before
+
+if TYPE_CHECKING:
+    from hangsafe._native import Snapshot
+
+ON_REPORT_DEADLINE_S = 30.0
 
 
-def publish(hang: Hang, job: Job, recorded: list[Process], directory: str, over: bool) -> None:
-    """`recorded` are the job's processes that have journals. `over` says that the waits have ended since."""
-    pids = dict.fromkeys(node.pid for node in [*hang.roots, *hang.reached])
-    involved = [process for pid in pids for process in recorded if process.pid == pid]
-    others = [process for process in job.processes() if process not in involved]
-    # A native stack means pausing the process, which one that is working should be spared.
-    dumps = stacks.collect(involved, others, native=hang.verdict != "slow" and not over)
-    _match_threads(hang, dumps.stacks, locate=not over)
-
+def sighting(hang: Hang, job: Job, journals: Journals) -> model.Report:
+    """What can be said without touching the job's processes."""
+    involved = _involved(hang, job, journals)
     process = involved[0] if involved else job.process
-    report = describe(hang, model.Job(job.name, process.pid))
+    with quoting(job, journals, process):
+        report = describe(hang, model.Job(job.name, process.pid))
+    pids = {node.pid for node in hang.reached}
+    concerned = [journal for journal in journals if journal.pid in pids]
+    report.events = events_before(hang.graph, hang.reached, _snapshots(concerned[: stacks.MAX_PROCESSES]))
+    for journal in concerned:
+        if journal.state == "stopped":
+            report.notes.append(f"pid {journal.label} is stopped by a signal or a debugger.")
+    report.environment = environment_of(job, process)
+    return report
+
+
+def complete(hang: Hang, job: Job, journals: Journals, sources: Sequence[object], over: bool) -> model.Report:
+    """`over` says that the waits have ended since."""
+    involved = _involved(hang, job, journals)
+    if over and hang.graph.stacks:
+        dumps, late = stacks.Dumps(hang.graph.stacks), False
+    else:
+        # A native stack means pausing the process, which one that is working should be spared.
+        dumps, late = take_stacks(job, journals, involved, native=hang.verdict != "slow" and not over), over
+    _match_threads(hang, dumps.stacks, locate=not late)
+    for source in sources:
+        if not over and (with_stacks := getattr(source, "with_stacks", None)):
+            with_stacks(hang, dumps.stacks)
+
+    report = sighting(hang, job, journals)
     report.threads = stacks.folded(dumps.stacks)
     report.notes += dumps.notes
-    if over and report.threads:
+    if late and report.threads:
         report.notes.append("the stacks were taken after the wait had ended.")
-    report.environment = environment_of(job, process)
+    if hang.verdict == "stalled" and _concerns_a_gpu(hang, involved):
+        health = gpu_health.collect()
+        report.notes.append(health.advice)
+        if health.facts:
+            report.environment["gpus"] = health.facts
+    return report
+
+
+def take_stacks(job: Job, journals: Journals, involved: list[Process], native: bool) -> stacks.Dumps:
+    others = [process for process in job.processes() if process not in involved]
+    dumps = stacks.collect(involved, others, native)
+    missing = {process.pid for process in involved} - {stack.threads[0].pid for stack in dumps.stacks}
+    asked = [journal for journal in journals if journal.pid in missing][: stacks.MAX_PROCESSES]
+    if asked:
+        with ThreadPoolExecutor(len(asked)) as pool:
+            inside = [stack for taken in pool.map(Journal.stacks, asked) for stack in taken]
+        if inside:
+            dumps.stacks += inside
+            dumps.notes.append("where py-spy gave none, the stacks come from inside the job, without native frames.")
+    return dumps
+
+
+def publish(report: model.Report, job: Job) -> Path | None:
+    """Returns the file, if one could be written."""
+    directory = job.settings.report_dir
     try:
-        path = _shortest(save(report, Path(directory)))
+        path = report_files.save(report, Path(directory), job.uid)
     except OSError as error:
         path = None
         report.notes.append(f"cannot write the report into {directory}: {error.strerror}. Set --report-dir.")
-    show(f"\n{brief(report, path)}\n")
-
-
-def save(report: model.Report, directory: Path) -> Path:
-    """Writes a file that only its owner can read, and that appears complete or not at all."""
-    directory.mkdir(parents=True, exist_ok=True)
-    descriptor, draft = tempfile.mkstemp(dir=directory, prefix=".", suffix=".tmp")
-    try:
-        with open(descriptor, "w", encoding="ascii") as file:
-            json.dump(report.to_json(), file, indent=1)
-        stem = f"{time.strftime('%Y%m%d-%H%M%S')}-{report.job.pid}"
-        names = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
-        path = next(path for name in names if not (path := directory / f"{name}.json").exists())
-        os.replace(draft, path)
-    except OSError:
-        with contextlib.suppress(OSError):
-            os.unlink(draft)
-        raise
+    show(f"\n{brief(report, _shortest(path) if path else None)}\n")
     return path
+
+
+def run_on_report(command: str, path: Path) -> None:
+    """The path is an argument, never part of the shell's text. The job's stdin and stdout are not the command's."""
+    try:
+        pid = os.posix_spawn(
+            "/bin/sh",
+            ["sh", "-c", f'{command} "$@"', "sh", str(path)],
+            os.environ,
+            file_actions=[(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0), (os.POSIX_SPAWN_DUP2, 2, 1)],
+            setsid=True,
+            setsigmask=(),
+            setsigdef=[signal.SIGPIPE],
+        )
+    except OSError as error:
+        say(f"cannot start the --on-report command: {error.strerror}")
+        return
+    deadline = time.monotonic() + ON_REPORT_DEADLINE_S
+    while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
+        if time.monotonic() > deadline:
+            os.killpg(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
+            say(f"the --on-report command was ended after {ON_REPORT_DEADLINE_S:g} s")
+            return
+        time.sleep(0.02)
+    if exit_code := os.waitstatus_to_exitcode(ended[1]):
+        say(f"the --on-report command failed with exit code {exit_code}")
+
+
+def quoting(job: Job, journals: Journals, process: Process) -> contextlib.AbstractContextManager[None]:
+    """The files that a journal names are read only as its owner could read them."""
+    owners = {journal.status["uid"] for journal in journals} - {os.geteuid()}
+    contained = any(journal.contained for journal in journals)
+    if os.geteuid() != 0:
+        return quoting_as(job.uid, process, contained) if contained and job.discovered else contextlib.nullcontext()
+    if job.discovered or owners:
+        return quoting_as(max(owners, default=job.uid), process, contained)
+    return contextlib.nullcontext()
+
+
+def _involved(hang: Hang, job: Job, journals: Journals) -> list[Process]:
+    """A pid in the graph counts only if it is known to be this job's."""
+    known = {process.pid: process for process in job.processes()}
+    known |= {journal.pid: journal.process for journal in journals if journal.process}
+    return [known[pid] for pid in dict.fromkeys(node.pid for node in [*hang.roots, *hang.reached]) if pid in known]
+
+
+def _snapshots(journals: list[Journal]) -> Iterator[Snapshot]:
+    for journal in journals:
+        with contextlib.suppress(OSError, ValueError):
+            snapshot = journal.reader.snapshot()
+            snapshot["pid"] = journal.pid
+            yield snapshot
+
+
+def _concerns_a_gpu(hang: Hang, involved: list[Process]) -> bool:
+    if any(node.kind in ("stream", "gpu") for node in hang.reached):
+        return True
+    in_collective = any(node.kind == "collective" for node in hang.reached)
+    return in_collective and any("/dev/nvidia" in procfs.read(process.pid, "maps") for process in involved[:1])
 
 
 def _match_threads(hang: Hang, dumps: list[model.Stack], locate: bool) -> None:
     """Gives stacks the journal's thread names, and threads outside any recorded wait the line that they are at."""
-    nodes = {(node.pid, node.data.get("tid")): node for node in hang.graph.nodes.values() if not node.gone}
+    threads = [node for node in hang.graph.nodes.values() if node.kind == "thread" and not node.gone]
+    nodes = {(node.pid, node.data.get("tid")): node for node in threads}
     for stack in dumps:
         thread = stack.threads[0]
-        node = nodes.get((thread.pid, thread.tid))
-        if node is None or node.kind != "thread":
+        if (node := nodes.get((thread.pid, thread.tid))) is None:
             continue
         thread.name = node.name or thread.name
-        if locate:
+        if locate and node.seen_at is None:
             sites = (Site(frame.file, frame.line, frame.function) for frame in stack.frames if not frame.native)
             node.seen_at = next((site for site in sites if site.is_users), None)
 

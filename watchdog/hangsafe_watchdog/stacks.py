@@ -58,6 +58,16 @@ def collect(involved: list[Process], others: list[Process], native: bool) -> Dum
     return Dumps([stack for stacks, _ in results for stack in stacks], notes)
 
 
+def python_stacks(process: Process, seconds: float = 2.0) -> list[Stack]:
+    """Without pausing the process. Empty if they cannot be had."""
+    return _dump(process, False, time.monotonic() + seconds)[0]
+
+
+def native_stacks(process: Process, seconds: float = 4.0) -> list[Stack]:
+    """Pauses the process. Falls back on Python frames alone."""
+    return _dump(process, True, time.monotonic() + seconds)[0]
+
+
 def folded(stacks: list[Stack]) -> list[Stack]:
     """One entry for each distinct stack, with all its threads."""
     threads: dict[tuple[Frame, ...], list[Thread]] = {}

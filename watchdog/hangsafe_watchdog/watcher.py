@@ -1,162 +1,108 @@
-"""The one watcher. `hangsafe run` and the reporter differ only in the jobs that they give it."""
+"""The one watcher. `run`, the daemon, `top` and the reporter differ only in the jobs that they give it."""
 
 from __future__ import annotations
 
 import time
-from collections import Counter, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from pathlib import Path
 
-from hangsafe import _native
-from hangsafe.diagnosis.causes import explain, rule_for
-from hangsafe.diagnosis.graph import Graph
-from hangsafe.diagnosis.hang import Hang, frozen_hangs
-from hangsafe.diagnosis.vocabulary import duration
 from hangsafe.settings import Settings
 
-from .console import say
+from .incidents import IncidentLog
+from .job_watch import JobStatus, JobWatch
 from .jobs import Job
-from .journals import Journals
-from .reporting import publish
-from .sources import SOURCES
 
-if TYPE_CHECKING:
-    from hangsafe._native import Finding, Status
+__all__ = ["JobStatus", "Watcher"]
 
-_REMEMBERED_INCIDENTS = 256
-
-
-@dataclass(frozen=True)
-class JobStatus:
-    """One job after one look. It never changes, so other threads may read it."""
-
-    name: str
-    pid: int
-    processes: list[Status]
-    hung: set[tuple[str, str]]  # (verdict, cause) of each open deadlock or stall
-    incidents: Counter[tuple[str, str]]
+# A host-wide watcher looks less often as jobs grow many or costly, to stay within this share of a core.
+CPU_BUDGET = 0.006
+LONGEST_PAUSE_S = 1.75  # with one interval more, the most that the judge counts between two looks
+_RESPONDERS = 4
 
 
 @dataclass
-class _Incident:
-    verdict: str
-    cause: str
-    waiters: list[int]
-    began: float
+class _Slot:
+    watch: JobWatch
+    status: JobStatus
+    due: float = 0.0
+    response: Future[None] | None = None
 
 
 class Watcher:
-    def __init__(self, settings: Settings) -> None:
+    """`notify` is a journal directory whose daemon is to hear of each report.
+
+    A `paced` watcher keeps within CPU_BUDGET. It reports and ends jobs on other threads, so that no job holds up
+    the rest.
+    """
+
+    def __init__(self, settings: Settings, notify: Path | None = None, paced: bool = False) -> None:
         self.interval = min(max(settings.stall_after / 10, 0.05), 0.25)
         self.statuses: list[JobStatus] = []
-        self._settings = settings
-        self._watches: dict[Job, JobWatch] = {}
+        self.incidents = IncidentLog()
+        self.looked_at = time.monotonic()
+        self.errors = 0
+        self.unreadable_journals = 0
+        self.doomed_pids: set[int] = set()  # those involved in the hangs that the last look said to end jobs for
+        self._notify = notify
+        self._slots: dict[Job, _Slot] = {}
+        self._pool = ThreadPoolExecutor(_RESPONDERS, "responder") if paced else None
 
     def look(self, jobs: Iterable[Job]) -> list[Job]:
-        """Call every `interval` seconds. Returns the jobs that --on-hang kill says to end."""
-        self._watches = {job: self._watches.get(job) or JobWatch(job, self._settings) for job in jobs}
-        doomed = [job for job, watch in self._watches.items() if watch.look()]
-        self.statuses = [watch.status() for watch in self._watches.values()]
+        """Call every `interval` seconds. Returns the jobs for the caller to end, which is none if `paced`."""
+        self._slots = {job: self._slots.get(job) or self._new_slot(job) for job in jobs}
+        doomed = []
+        self.doomed_pids = set()
+        now = time.monotonic()
+        for job, slot in self._slots.items():
+            if self._pool:
+                if slot.response or slot.due <= now or job.changed:
+                    self._look_paced(slot, self._pool)
+                continue
+            slot.watch.look()
+            slot.watch.respond()
+            self._update(slot)
+            if slot.watch.fatal:
+                doomed.append(job)
+                self.doomed_pids |= {node.pid for node in slot.watch.fatal.reached}
+        self.statuses = [slot.status for slot in self._slots.values()]
+        self.incidents.keep_counts_of({job.name for job in self._slots})
+        self.looked_at = time.monotonic()
         return doomed
 
+    def close(self) -> None:
+        """Lets the reports that have been begun be finished."""
+        if self._pool:
+            self._pool.shutdown(cancel_futures=True)
 
-class JobWatch:
-    """Follows one job's incidents, from the first report to the line that says they have cleared."""
+    def _new_slot(self, job: Job) -> _Slot:
+        watch = JobWatch(job, self.incidents, self._notify)
+        return _Slot(watch, watch.status())
 
-    def __init__(self, job: Job, settings: Settings) -> None:
-        self._job = job
-        self._settings = settings
-        self._journals = Journals()
-        self._sources = [source(job, self._journals) for source in SOURCES]
-        self._judge = _native.Judge(settings.stall_after)
-        self._open: dict[int, _Incident] = {}
-        self._counts: Counter[tuple[str, str]] = Counter()
-        self._reported: deque[object] = deque(maxlen=_REMEMBERED_INCIDENTS)
-        self._faults: set[str] = set()
-
-    def look(self) -> bool:
-        """Whether the job should be ended."""
-        try:
-            self._journals.refresh(self._job.journal_paths())
-            fatal = self._read_frozen() | self._judge_graph()
-            self._journals.retire_spent(remove=self._job.owned)
-        except Exception as error:  # a fault in the watcher must not take the job's supervisor down with it
-            if repr(error) not in self._faults:
-                self._faults.add(repr(error))
-                say(f"internal error while watching {self._job.name}, which runs on: {error!r}")
-            return False
-        return fatal and self._job.owned and self._settings.on_hang == "kill"
-
-    def status(self) -> JobStatus:
-        hung = {(each.verdict, each.cause) for each in self._open.values() if each.verdict != "slow"}
-        processes = [journal.status for journal in self._journals]
-        return JobStatus(self._job.name, self._job.process.pid, processes, hung, self._counts.copy())
-
-    def _read_frozen(self) -> bool:
-        fatal = False
-        for journal in self._journals:
-            for snapshot in journal.frozen_incidents(remove=self._job.owned):
-                raised = bool(snapshot["incident"] and snapshot["incident"]["victim"])
-                for hang in frozen_hangs(snapshot):
-                    self._report_once(hang, over=raised or not journal.alive)
-                    fatal |= self._is_fatal(hang.verdict, hang.seconds)
-        return fatal
-
-    def _judge_graph(self) -> bool:
-        # Early enough for the judge to have seen most of a wait by the time that it is overdue.
-        worth_a_graph = min(self._settings.stall_after / 4, 0.5)
-        if not self._open and max(source.oldest_wait() for source in self._sources) < worth_a_graph:
-            return False
-        graph = Graph(time.monotonic_ns())
-        for source in self._sources:
-            source.add_to(graph)
-        findings = {finding["key"]: finding for finding in self._judge.observe(graph.data())}
-
-        still_hung = {waiter for each in findings.values() if each["verdict"] != "slow" for waiter in each["waiters"]}
-        for key in self._open.keys() - findings.keys():
-            incident = self._open.pop(key)
-            if still_hung.isdisjoint(incident.waiters):  # else it has only become another incident
-                self._say_cleared(incident)
-        for key, finding in findings.items():
-            if key not in self._open:
-                self._open[key] = self._begin(finding, graph)
-        return any(self._is_fatal(each["verdict"], each["quiet_for"]) for each in findings.values())
-
-    def _begin(self, finding: Finding, graph: Graph) -> _Incident:
-        hang = Hang.found(finding, graph)
-        incident = _Incident(
-            hang.verdict, rule_for(hang).kind, finding["waiters"], began=time.monotonic() - hang.seconds
-        )
-        self._report_once(hang, over=False)
-        if finding["victim"] and self._job.owned and self._settings.on_hang == "raise":
-            self._raise_in(hang, finding["victim"])
-        return incident
-
-    def _raise_in(self, hang: Hang, serial: int) -> None:
-        """A deadlock that one journal proves is raised by that process's own watchdog, so this is for the rest."""
-        victim = next((node for node in hang.waiters if node.wait and node.wait["serial"] == serial), None)
-        if victim is None or len({node.pid for node in hang.reached}) == 1:
+    def _look_paced(self, slot: _Slot, pool: ThreadPoolExecutor) -> None:
+        watch = slot.watch
+        if slot.response and not slot.response.done():
             return
-        for journal in self._journals:
-            if journal.status["pid"] == victim.pid:
-                journal.reader.fail_wait(serial, explain(hang)[0])
-
-    def _report_once(self, hang: Hang, over: bool) -> None:
-        identity = hang.identity
-        if identity in self._reported:
+        slot.response, watch.job.changed = None, False
+        began = time.thread_time()
+        watch.look()
+        if watch.actions:
+            slot.response = pool.submit(_respond, watch, lambda: self._update(slot))
             return
-        if identity:
-            self._reported.append(identity)
-        self._counts[hang.verdict, rule_for(hang).kind] += 1
-        if self._job.owned:
-            processes = [journal.process for journal in self._journals if journal.process]
-            publish(hang, self._job, processes, self._settings.report_dir, over)
+        self._update(slot)
+        pause = (time.thread_time() - began) * len(self._slots) / CPU_BUDGET
+        slot.due = time.monotonic() + (0 if watch.judge.suspicious else min(pause, LONGEST_PAUSE_S))
 
-    def _is_fatal(self, verdict: str, quiet_for: float) -> bool:
-        return verdict == "deadlock" or (verdict == "stalled" and quiet_for >= self._settings.kill_after)
+    def _update(self, slot: _Slot) -> None:
+        slot.status = slot.watch.status()
+        self.errors += slot.watch.errors
+        slot.watch.errors = 0
 
-    def _say_cleared(self, incident: _Incident) -> None:
-        if incident.verdict != "slow" and self._job.owned and any(journal.alive for journal in self._journals):
-            noun = "stall" if incident.verdict == "stalled" else incident.verdict
-            say(f"the {noun} in {self._job.name} cleared after {duration(time.monotonic() - incident.began)}")
+
+def _respond(watch: JobWatch, reported: Callable[[], None]) -> None:
+    watch.respond()
+    reported()
+    if watch.fatal:
+        job = watch.job
+        (job.part_with({node.pid for node in watch.fatal.reached}) if job.ranks else job).end()

@@ -7,11 +7,12 @@ import os
 import time
 from pathlib import Path
 
-from hangsafe.diagnosis.describe import job_name
+from hangsafe.settings import Settings
 
 from ..console import UserError
 from ..jobs import Job
 from ..journals import Journal, is_alive, remove_journal
+from ..launchers import name_of
 from ..locks import try_lock
 from ..options import add_options, settings_from
 from ..procfs import Process, descendants
@@ -36,7 +37,7 @@ def main(arguments: argparse.Namespace) -> int:
     if journal.process is None:
         raise UserError(f"{path} belongs to a process in another PID namespace", exit_code=1)
 
-    job, watcher = _job_of(journal.process, path), Watcher(settings)
+    job, watcher = _job_of(journal.process, path, settings), Watcher(settings, notify=path.parent)
     # Stay long enough to see the next wait grow old, so that a loop of slow steps is reported once.
     patience = settings.stall_after / 2 + 1
     needed_at = time.monotonic()
@@ -54,9 +55,10 @@ def main(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _job_of(process: Process, journal_path: Path) -> Job:
+def _job_of(process: Process, journal_path: Path, settings: Settings) -> Job:
     def processes() -> list[Process]:
         return [process, *descendants(process.pid, without=os.getpid())] if process.now() else []
 
-    command = process.command()
-    return Job(job_name(command), process, lambda: [journal_path], processes, command, dict(os.environ))
+    command, variables = process.command(), dict(os.environ)
+    name = name_of(command, variables)
+    return Job(name, process, lambda: [journal_path], processes, command, variables, settings=settings)

@@ -5,15 +5,23 @@ from __future__ import annotations
 import argparse
 import contextlib
 import os
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
 
-from hangsafe.diagnosis.describe import job_name
+from hangsafe.agent.launch import job_variables
 from hangsafe.settings import Settings
 
+from .. import peers
 from ..console import UserError, say
 from ..jobs import Job
-from ..options import add_options, as_variables, settings_from
+from ..launchers import job_key, name_of
+from ..options import add_options, add_server_options, as_variables, settings_from, token_from
+from ..outside.kernels import dump_variables
+from ..procfs import Process
 from ..run_folder import RunFolder
 from ..supervisor import Supervisor, exit_like
+from ..trees import journal_processes, with_descendants
 from ..watcher import Watcher
 
 HANG_EXIT_CODE = 124
@@ -21,7 +29,9 @@ HANG_EXIT_CODE = 124
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "hangsafe run [OPTIONS] -- COMMAND..."
-    add_options(parser, "stall_after", "on_hang", "kill_after", "restarts", "report_dir", "listen")
+    add_options(parser, "stall_after", "on_hang", "kill_after", "restarts", "report_dir", "on_report", "listen")
+    add_server_options(parser)
+    peers.configure(parser)
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
 
@@ -32,24 +42,40 @@ def main(arguments: argparse.Namespace) -> int:
         raise UserError("no command to run; try `hangsafe run -- python train.py`")
     if settings.restarts and settings.on_hang != "kill":
         raise UserError("--restarts starts a job again after it was killed for a hang, so it needs --on-hang kill")
+    token = token_from(arguments, settings)
 
-    with contextlib.closing(Supervisor()) as supervisor, contextlib.closing(RunFolder(settings.journal_dir)) as folder:
-        watcher = Watcher(settings)
-        if settings.listen:
-            from ..server import serve  # prometheus-client is slow to import
+    with (
+        contextlib.closing(Supervisor()) as supervisor,
+        contextlib.closing(RunFolder(settings.journal_dir, job_key(os.environ, os.getpid()))) as folder,
+    ):
+        watcher = Watcher(settings, notify=Path(settings.journal_dir))
+        api = peers.start(arguments, watcher, token)
 
-            say(f"metrics at {serve(settings.listen, watcher)}/metrics")
+        def serve() -> None:
+            if settings.listen:
+                from ..server import serve  # prometheus-client is slow to import
+
+                say(f"metrics at {serve(settings.listen, watcher, token, api)}/metrics")
+
+        def processes() -> list[Process]:
+            others = with_descendants(journal_processes(folder.journal_paths())) if folder.shared else []
+            return list(dict.fromkeys([*supervisor.processes(), *others]))
+
+        if leading := folder.lead():
+            serve()
         variables = _job_variables(settings, folder)
         process = supervisor.start(command, variables)
-        job = Job(job_name(command), process, folder.journal_paths, supervisor.processes, command, variables)
-        exit_code = _supervise(job, supervisor, watcher, folder, settings.restarts)
+        name = name_of(command, variables)
+        job = Job(name, process, folder.journal_paths, processes, command, variables, leading, settings)
+        exit_code = _supervise(job, supervisor, watcher, folder, serve)
     return exit_like(exit_code)
 
 
 def _job_variables(settings: Settings, folder: RunFolder) -> dict[str, str]:
-    # These two are this watcher's alone: a `hangsafe run` inside the job must not take the port or restart too.
-    inherited = {name: value for name, value in os.environ.items() if name not in as_variables(listen=0, restarts=0)}
-    return inherited | as_variables(
+    # These are this watcher's alone: a `hangsafe run` inside the job must not take the port or restart too.
+    ours = as_variables(listen=0, restarts=0, token=0)
+    variables = {name: value for name, value in os.environ.items() if name not in ours}
+    variables |= as_variables(
         stall_after=settings.stall_after,
         on_hang=settings.on_hang,
         kill_after=settings.kill_after,
@@ -57,18 +83,33 @@ def _job_variables(settings: Settings, folder: RunFolder) -> dict[str, str]:
         journal_dir=folder.path,
         watcher=folder.lock_path,
     )
+    if settings.on_report:
+        variables |= as_variables(on_report=settings.on_report)
+    if settings.on_hang == "kill":
+        variables |= dump_variables(folder.path, os.environ)
+    return job_variables(variables)
 
 
-def _supervise(job: Job, supervisor: Supervisor, watcher: Watcher, folder: RunFolder, restarts: int) -> int:
-    restarted = 0
+def _supervise(job: Job, supervisor: Supervisor, watcher: Watcher, folder: RunFolder, serve: Callable[[], None]) -> int:
+    restarts, restarted = job.settings.restarts, 0
     while True:
         exit_code = supervisor.wait(watcher.interval)
-        doomed = watcher.look([job])  # after the exit too: the job may have left an incident behind
+        if not job.owned and folder.lead():
+            job.owned = True
+            try:
+                serve()
+            except UserError as error:
+                say(str(error))
+        doomed = bool(watcher.look([job]))  # after the exit too: the job may have left an incident behind
+        if folder.shared:
+            folder.doom(watcher.doomed_pids)
+            pids = folder.doomed_pids()
+            doomed = bool(pids) and any(process.pid in pids for process in [job.process, *supervisor.processes()])
         if not doomed:
             if exit_code is not None:
                 return exit_code
             continue
-        survivors = job.end()
+        survivors = replace(job, processes=supervisor.processes).end()
         supervisor.wait(0)
         if survivors or restarted == restarts or supervisor.told_to_end:
             return HANG_EXIT_CODE

@@ -1,0 +1,39 @@
+"""Watch a running process and its children for a few seconds, and say what they are stuck on, with their stacks."""
+
+from __future__ import annotations
+
+import argparse
+import os
+
+from hangsafe.diagnosis.text import full
+
+from .. import report_files
+from ..console import UserError, put
+from ..options import settings_from
+from ..owners import may_inspect, user_name
+from ..procfs import Process
+from ..sampling import diagnose
+from ..trees import tree_job
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("pid", metavar="PID", type=int)
+    parser.add_argument("--json", action="store_true", help="print a report in its JSON form")
+    parser.add_argument(
+        "--stall-after", metavar="SECONDS", default="2", help="how long a lack of progress must last (default 2)"
+    )
+
+
+def main(arguments: argparse.Namespace) -> int:
+    settings = settings_from(arguments)
+    found = Process.find(arguments.pid)
+    if (process := found and found.now()) is None:
+        raise UserError(f"there is no process with pid {arguments.pid}", exit_code=1)
+    job = tree_job(process, settings, owned=False)
+    if job.uid != os.geteuid() and not may_inspect(os.geteuid(), process):
+        raise UserError(
+            f"pid {process.pid} belongs to {user_name(job.uid)}; run this as that user or root", exit_code=1
+        )
+    report = diagnose(job)
+    put(report_files.encoded(report).decode() if arguments.json else full(report))
+    return 0

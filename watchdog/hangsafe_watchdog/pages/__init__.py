@@ -1,0 +1,56 @@
+"""Web pages. Each is one file, with no script and nothing to fetch. Whatever comes from a job is escaped."""
+
+from __future__ import annotations
+
+import functools
+import shlex
+from pathlib import Path
+
+import jinja2
+from markupsafe import Markup
+
+from hangsafe.diagnosis.report import Report
+from hangsafe.diagnosis.sites import Site
+from hangsafe.diagnosis.text import printable
+from hangsafe.diagnosis.vocabulary import duration
+
+from .drawing import draw
+
+_TIMING = {
+    "deadlock": "proven after",
+    "stalled": "no progress for",
+    "slow": "waiting for",
+    "killed": "after waiting",
+}
+
+
+def report_page(report: Report, json_url: str | None = None) -> str:
+    """`json_url` is given when the page is served."""
+    return render(
+        "report.html",
+        report=report,
+        drawing=draw(report.chain),
+        timing=_TIMING.get(report.verdict, "watched for"),
+        json_url=json_url,
+        served=json_url is not None,
+    )
+
+
+def render(template: str, **values: object) -> str:
+    return _environment().get_template(template).render(values)
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+        autoescape=True,
+        finalize=lambda value: value if isinstance(value, Markup) else printable(value),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["duration"] = duration
+    environment.filters["words"] = lambda words: shlex.join(map(str, words))
+    environment.tests["users"] = lambda frame: Site(frame.file, frame.line, frame.function).is_users
+    return environment

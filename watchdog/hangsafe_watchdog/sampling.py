@@ -1,0 +1,76 @@
+"""One diagnosis of a job, from a few seconds of watching. It takes no lock, writes no file and raises nothing."""
+
+from __future__ import annotations
+
+import time
+
+from hangsafe.diagnosis import report as model
+from hangsafe.diagnosis.describe import timestamp
+from hangsafe.diagnosis.hang import Hang
+from hangsafe.diagnosis.vocabulary import duration, label
+
+from . import reporting, stacks
+from .environment import environment_of
+from .incidents import IncidentLog
+from .job_watch import JobWatch
+from .jobs import Job
+from .timeline import waits_in
+
+_ORDER = ["deadlock", "stalled", "slow"]
+
+
+def observe(job: Job, seconds: float) -> tuple[JobWatch, Hang | None]:
+    """The gravest hang that shows within `seconds`."""
+    watch = JobWatch(job, IncidentLog())
+    deadline = time.monotonic() + seconds
+    while True:
+        watch.journals.refresh(job.journal_paths())
+        for source in watch.sources:
+            source.oldest_wait()  # which is when some take their samples
+        graph = watch.graph()
+        findings = watch.judge.observe(graph.data())
+        gravest = min(findings, key=lambda finding: _ORDER.index(finding["verdict"]), default=None)
+        if time.monotonic() > deadline or not job.process.now() or (gravest and gravest["verdict"] != "slow"):
+            return watch, Hang.found(gravest, graph) if gravest else None
+        time.sleep(min(job.stall_after / 8, 0.25))
+
+
+def diagnose(job: Job) -> model.Report:
+    began = time.monotonic()
+    watch, hang = observe(job, job.stall_after * 1.5 + 1)
+    if hang is None:
+        return _nothing_stuck(watch, time.monotonic() - began)
+    report = reporting.complete(hang, job, watch.journals, watch.sources, over=False)
+    if hang.verdict == "stalled":
+        report.notes.append(f"this rests on {duration(time.monotonic() - began)} of watching; --stall-after sets more.")
+    return report
+
+
+def diagnose_own(job: Job, seconds: float) -> model.Report:
+    """The same for the calling process. It is quick, because it takes no stacks."""
+    watch, hang = observe(job, seconds)
+    if hang is None:
+        summary = "No wait was stuck: the process was working, asleep, or blocked where hangsafe does not see."
+        return model.Report("running", summary, model.Cause("none"), timestamp())
+    return reporting.sighting(hang, job, watch.journals)
+
+
+def _nothing_stuck(watch: JobWatch, seconds: float) -> model.Report:
+    job, now = watch.job, watch.job.process.now()
+    verdict, summary = "running", "Nothing looks stuck."
+    if now is None:
+        verdict, summary = "exited", "The process ended while it was being watched."
+    elif now.state in "Tt":
+        verdict, summary = "stopped", "The process is stopped by a signal or a debugger."
+    elif waits := waits_in(watch.graph()):
+        longest = waits[0]
+        where = f" at {longest.node.site}" if longest.node.site else ""
+        summary += f" {label(longest.node)} has waited {duration(longest.seconds)} for {longest.awaited}{where}."
+    hint = f"if no debugger has it, resume it with `kill -CONT {job.process.pid}`." if verdict == "stopped" else ""
+    identity = model.Job(job.name, job.process.pid)
+    report = model.Report(verdict, summary, model.Cause("none", hint), timestamp(), round(seconds, 3), identity)
+    involved = [journal.process for journal in watch.journals if journal.process and journal.alive] or [job.process]
+    dumps = reporting.take_stacks(job, watch.journals, involved, native=False)
+    report.threads, report.notes = stacks.folded(dumps.stacks), dumps.notes
+    report.environment = environment_of(job, job.process)
+    return report
