@@ -7,18 +7,16 @@ Fashion-MNIST is by Han Xiao, Kashif Rasul and Roland Vollgraf of Zalando Resear
 """
 
 import argparse
-import gzip
 import statistics
-import struct
 import sys
 import time
-import zlib
 from pathlib import Path
 
 import numpy as np
 
 import hangsafe as hs
 from hangsafe import nn, optim
+from hangsafe.data import transforms
 
 SIZE = 28
 SHIFT = 2  # training images move by up to this many pixels each way
@@ -54,44 +52,18 @@ def make_resnet(nn, width):
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, 10))
 
 
-def read_idx(folder, name):
-    """The bytes in an IDX file, gzipped or not."""
-    path = next((path for path in (folder / f"{name}.gz", folder / name) if path.is_file()), None)
-    if path is None:
-        sys.exit(f"{name}.gz is not in {folder}: install Debian's dataset-fashion-mnist, or give the files' folder")
+def load(folder, train, limit, device):
     try:
-        data = path.read_bytes()
-        if data.startswith(b"\x1f\x8b"):
-            data = gzip.decompress(data)
-        if not data.startswith(b"\0\0\x08"):
-            raise ValueError("it is not an IDX file of bytes")
-        shape = struct.unpack_from(f">{data[3]}I", data, 4)
-        return np.frombuffer(data, np.uint8, offset=4 + 4 * len(shape)).reshape(shape)
-    except (OSError, EOFError, IndexError, ValueError, struct.error, zlib.error) as error:
-        sys.exit(f"cannot read {path}: {error}")
-
-
-def load(folder, part, limit, device):
-    """Images with a black border of SHIFT pixels, and their labels."""
-    images = read_idx(folder, f"{part}-images-idx3-ubyte")[:limit]
-    labels = read_idx(folder, f"{part}-labels-idx1-ubyte")[:limit]
-    images = np.pad(images, ((0, 0), (SHIFT, SHIFT), (SHIFT, SHIFT)))
-    return hs.tensor(images, device=device), hs.tensor(labels.astype(np.int64), device=device)
-
-
-def shift_and_flip(images):
-    """A random crop of each image, mirrored half of the time."""
-    count, padded, _ = images.shape
-    steps = hs.arange(SIZE, device=images.device)
-    rows = steps + hs.randint(0, 2 * SHIFT + 1, (count, 1), device=images.device)
-    columns = steps + hs.randint(0, 2 * SHIFT + 1, (count, 1), device=images.device)
-    columns = hs.where(hs.rand(count, 1, device=images.device) < 0.5, columns, padded - 1 - columns)
-    pixels = rows.reshape(count, SIZE, 1) * padded + columns.reshape(count, 1, SIZE)
-    return images.reshape(count, -1).gather(1, pixels.reshape(count, -1)).reshape(count, SIZE, SIZE)
+        dataset = hs.data.MNIST(folder, train)
+    except FileNotFoundError as error:
+        sys.exit(f"{error}: install Debian's dataset-fashion-mnist, or give the files' folder")
+    except (OSError, ValueError) as error:
+        sys.exit(f"cannot read {error}")
+    return hs.tensor(dataset.data[:limit, None], device=device), hs.tensor(dataset.targets[:limit], device=device)
 
 
 def normalise(images):
-    return (images.unsqueeze(1).float() - 73.0) / 90.0
+    return (images.float() - 73.0) / 90.0
 
 
 def one_cycle(peak, step, steps):
@@ -118,9 +90,10 @@ def make_step(framework, model, optimizer, device):
 
 
 def train(args):
-    train_images, train_labels = load(args.folder, "train", args.limit, args.device)
-    test_images, test_labels = load(args.folder, "t10k", args.limit, args.device)
-    test_images = normalise(test_images[:, SHIFT:-SHIFT, SHIFT:-SHIFT])
+    train_images, train_labels = load(args.folder, True, args.limit, args.device)
+    test_images, test_labels = load(args.folder, False, args.limit, args.device)
+    test_images = normalise(test_images)
+    shift_and_flip = transforms.Compose([transforms.RandomCrop(SIZE, SHIFT), transforms.RandomHorizontalFlip()])
     model = make_resnet(nn, args.width).to(args.device)
     optimizer = optim.SGD(model.parameters(), lr=args.lr, **SGD_OPTIONS)
     step = hs.capture(make_step(hs, model, optimizer, args.device))

@@ -1,7 +1,6 @@
 import gzip
 import json
 import re
-import runpy
 import struct
 import subprocess
 import sys
@@ -9,8 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-
-import hangsafe as hs
+from PIL import Image
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
@@ -66,10 +64,29 @@ def test_fashion_mnist_names_a_damaged_file(dataset):
     assert result.stderr.startswith(f"cannot read {path}")
 
 
-def test_fashion_mnist_uses_every_shift_and_flip(device):
-    hs.manual_seed(0)
-    image = np.arange(32 * 32).reshape(32, 32)
-    crops = [image[top : top + 28, left : left + 28] for top in range(5) for left in range(5)]
-    shift_and_flip = runpy.run_path(str(EXAMPLES / "fashion_mnist.py"))["shift_and_flip"]
-    results = shift_and_flip(hs.tensor(np.tile(image, (1000, 1, 1)), device=device)).numpy()
-    assert {crop.tobytes() for crop in results} == {crop[:, ::step].tobytes() for crop in crops for step in (1, -1)}
+@pytest.mark.timeout(300)
+def test_resnet110_resumes(dataset, device, tmp_path):
+    options = ["--device", device, "--batch=24", "--checkpoints", tmp_path / "saved"]
+    first, second = (run("cifar10_resnet110.py", dataset, f"--epochs={epochs}", *options) for epochs in (1, 2))
+    assert (first.returncode, second.returncode) == (0, 0), first.stderr + second.stderr
+    assert re.findall(r"epoch (\d): test accuracy", first.stdout + second.stdout) == ["1", "2"]
+
+
+@pytest.mark.timeout(300)
+@pytest.mark.parametrize(
+    ("script", "folders", "result"),
+    [
+        ("imagenet_resnet50.py", ["train/a", "train/b", "val/a", "val/b"], "top-5 100.00%"),
+        ("pspnet.py", ["images/train", "images/val", "masks/train", "masks/val"], "mean IoU"),
+    ],
+    ids=["resnet50", "pspnet"],
+)
+def test_large_models_train_from_folders(script, folders, result, device, tmp_path):
+    for folder in folders:
+        (tmp_path / folder).mkdir(parents=True)
+        for number in range(2):
+            Image.new("L", (20, 24), number).save(tmp_path / folder / f"{number}.png")
+    epochs = 1 if device == "cpu" else 4  # enough for a GPU to capture and replay
+    job = run(script, tmp_path, "--device", device, f"--epochs={epochs}", "--batch=2", "--size=16", "--workers=1")
+    assert job.returncode == 0, job.stderr
+    assert result in job.stdout

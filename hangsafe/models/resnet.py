@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from hangsafe import nn
+from hangsafe.checks import keywords
 from hangsafe.tensors import Tensor
 
 
@@ -137,13 +138,16 @@ class CifarResNet(nn.Module):
         return self.fc(self.avgpool(x).flatten(1))
 
 
+@keywords
 def resnet18(num_classes: int = 1000, *, in_channels: int = 3, zero_init_residual: bool = False) -> ResNet:
     return ResNet(BasicBlock, (2, 2, 2, 2), num_classes, in_channels, zero_init_residual)
 
 
+@keywords
 def resnet50(num_classes: int = 1000, *, in_channels: int = 3, zero_init_residual: bool = False) -> ResNet:
     return ResNet(Bottleneck, (3, 4, 6, 3), num_classes, in_channels, zero_init_residual)
 
 
+@keywords
 def resnet110(num_classes: int = 10, *, in_channels: int = 3, zero_init_residual: bool = False) -> CifarResNet:
     return CifarResNet(18, num_classes, in_channels, zero_init_residual)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hangsafe as hs
 from hangsafe import nn
+from hangsafe.checks import keywords
 from hangsafe.models.resnet import Bottleneck, check_sizes, conv1x1, conv3x3, initialize, stage
 from hangsafe.nn import functional as F
 from hangsafe.tensors import Tensor
@@ -71,6 +72,7 @@ class PSPNet(nn.Module):
         return main, _resized(self.aux_head(middle), images)
 
 
+@keywords
 def pspnet(
     num_classes: int = 21, *, in_channels: int = 3, dropout: float = 0.1, zero_init_residual: bool = False
 ) -> PSPNet:

@@ -20,6 +20,9 @@ class LoaderWorkers:
         samples = {node.name: node for node in graph.nodes.values() if node.kind == "sample"}
         for sample in samples.values():
             sample.facts["label"] = sample.data.get("detail", "a sample")
-        for worker in graph.nodes.values():
-            if worker.kind == "loader-worker" and (found := samples.get(worker.data.get("detail", ""))):
-                worker.data.update({"targets": [found.id], "target_sites": [None], "provable": True})
+            sample.data["target_sites"] = [None] * len(sample.data.get("targets", []))  # where the worker started
+        for node in graph.nodes.values():
+            if node.kind == "loader-worker" and (found := samples.get(node.data.get("detail", ""))):
+                node.data.update({"targets": [found.id], "target_sites": [None], "provable": True})
+            elif node.wait and node.wait["kind"] == "loader" and node.data.get("idle"):
+                node.wait["site"] = None  # the prefetch thread has no line of the user's

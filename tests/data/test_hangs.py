@@ -1,0 +1,93 @@
+"""Real jobs in which a loader might hang."""
+
+import os
+import signal
+
+import pytest
+
+from tests import jobs
+
+STUCK_WORKERS = """
+    import os, signal, sys, time
+    import hangsafe as hs
+
+    class Samples:
+        def __len__(self):
+            return 100
+
+        def __getitem__(self, index):
+            if index > 1:
+                signal.signal(signal.SIGTERM, signal.SIG_IGN)
+                print("stuck", flush=True)
+                time.sleep(1000)
+            return index
+
+    batches = iter(hs.data.DataLoader(Samples(), num_workers=2))
+    next(batches), next(batches)
+"""
+
+
+@pytest.mark.parametrize(("ending", "code"), [("pass", 0), ("del batches", 0), ("1 / 0", 1), ("os._exit(5)", 5)])
+def test_leaving_in_the_middle_ends_stuck_workers(tmp_path, ending, code):
+    with jobs.Job(tmp_path, f"{STUCK_WORKERS}\n    input()\n    {ending}") as job:
+        job.until(lambda: job.stdout.count("stuck") == 2)
+        job.send()
+        assert job.wait() == code
+        job.until(lambda: not job.pids(), "the workers to end")
+        assert job.stderr.count("Traceback") == (code == 1), job.stderr
+
+
+def test_ctrl_c_gives_one_traceback(tmp_path):
+    with jobs.Job(tmp_path, f"{STUCK_WORKERS}\n    print('waiting'); next(batches)") as job:
+        job.until(lambda: job.stdout.count("stuck") == 2 and "waiting" in job.stdout)
+        os.killpg(job.process.pid, signal.SIGINT)
+        job.wait()
+        job.until(lambda: not job.pids(), "the workers to end")
+        assert job.stderr.count("KeyboardInterrupt") == 1, job.stderr
+
+
+def test_a_stuck_worker_is_reported_with_its_file_and_steps_are_counted(tmp_path):
+    source = """
+        import os, threading
+        from PIL import Image
+        import hangsafe as hs
+
+        os.makedirs("images/cats")
+        for width in range(1, 6):
+            Image.new("L", (width, 1)).save(f"images/cats/{width} é.png")
+
+        def transform(image):
+            if image.width == 4:
+                threading.Event().wait()
+            return image
+
+        optimizer = hs.optim.SGD([hs.zeros(1, requires_grad=True)], lr=0.1)
+        for batch in hs.data.DataLoader(hs.data.ImageFolder("images", transform), num_workers=2):
+            optimizer.step()
+    """
+    with jobs.Job(tmp_path, source, watch=["--stall-after=2", "--listen=127.0.0.1:0"]) as job:
+        report = job.wait_for_report("stalled")
+        assert report["cause"]["kind"] == "loader-worker-stuck", job.stderr
+        assert "loader worker 1" in report["summary"]
+        assert "sample 3 (images/cats/4 é.png)" in report["summary"]
+        assert job.line("Event().wait()") in jobs.blamed_lines(report)
+        assert job.metric("hangsafe_steps_total") == 3
+
+
+@pytest.mark.parametrize("engine", ["threaded", "naive"])
+def test_epochs_end_while_ops_and_workers_are_busy(tmp_path, engine):
+    """The hazard of apache/mxnet 10123: a prefetcher that is reset or destroyed at the end of an epoch."""
+    source = """
+        import numpy as np
+        import hangsafe as hs
+
+        total = hs.zeros(())
+        for persistent in (False, True):
+            loader = hs.data.DataLoader(hs.data.Arrays(np.ones(6)), 2, num_workers=2, persistent_workers=persistent)
+            for stop in (1, 2, 3, 4, 4, 3, 4):
+                for _, (batch,) in zip(range(stop), loader):
+                    hs.engine.push(lambda batch=batch: total.add_(batch.sum()), reads=[batch, total], writes=[total])
+        print(total.item())
+    """
+    job = jobs.run(tmp_path, source, env={"HANGSAFE_ENGINE": engine})
+    assert (job.returncode, job.stdout, job.stderr) == (0, "72.0\n", "")
