@@ -26,8 +26,8 @@ _COLLECTIVES = {
     "Allgather": ("all_gather", None),
     "Allgatherv": ("all_gather", None),
     "Alltoall": ("all_to_all", None),
-    "Alltoallv": ("all_to_all_v", None),  # ranks that exchange nothing need not wait for each other
-    "Alltoallw": ("all_to_all_v", None),
+    "Alltoallv": ("uneven_all_to_all", None),  # ranks that exchange nothing need not wait for each other
+    "Alltoallw": ("uneven_all_to_all", None),
     "Reduce": ("reduce", 3),
     "Allreduce": ("all_reduce", None),
     "Reduce_scatter": ("reduce_scatter", None),

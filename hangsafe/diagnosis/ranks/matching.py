@@ -109,7 +109,7 @@ class World:
         if not missing:  # but one that has entered may have died since
             return node, waited and not (group.device and group.member.library == "torch")
         # A rooted collective may finish on some ranks before others have entered it, though not on one alone.
-        needs_all = call.kind in _ALL_TO_ALL or (call.kind in _TO_ROOT and call.peer == group.member.rank)
+        needs_all = call.kind.startswith(_ALL_TO_ALL) or (call.kind in _TO_ROOT and call.peer == group.member.rank)
         return node, needs_all or from_root or (waited and len(missing) == group.size - 1)
 
     def _ranks_of(self, group: Group) -> Iterable[int]:

@@ -195,7 +195,8 @@ class Teller:
         absent = "not joined" if members[0].state == "unjoined" else "not got there"
         text = f"{_capital(_who(members))} {_verb(len(members), 'has', 'have')} {absent}"
         if thread.wait:
-            return f"{text}: {explain(inner)[0]}"
+            own, name = explain(inner)[0], f"rank {members[0].rank} "
+            return f"{text}: it {own[len(name) :]}" if len(members) == 1 and own.startswith(name) else f"{text}: {own}"
         subject = "it" if len(members) == 1 else f"rank {members[0].rank}"
         text += f": {subject} {doing(inner.graph, thread, inner.verdict)}{_at(thread.site)}"
         if inner.verdict == "stalled":

@@ -1,0 +1,157 @@
+"""What is proven, and what is said, from the records of simulated ranks."""
+
+import pytest
+
+from benchmarks.many_ranks import Rank, hung_job, judge, merge
+from hangsafe.diagnosis.ranks.telling import ranks_text
+from hangsafe.diagnosis.text import brief
+
+
+def job(size=2, **options):
+    return [Rank(number, size, **options) for number in range(size)]
+
+
+def outcome(ranks, **options):
+    report = judge(merge(ranks, **options))
+    return report and (report.verdict, report.cause.kind, {site.line for site in report.cause.sites})
+
+
+def summary(ranks, **options):
+    return judge(merge(ranks, **options)).summary
+
+
+@pytest.mark.parametrize(
+    ("fault", "expected"),
+    [
+        ("stuck", ("stalled", "rank-stuck", {17})),
+        ("mismatch", ("deadlock", "collective-mismatch", {20})),
+        ("uneven", ("deadlock", "uneven-batches", {20, 25})),
+    ],
+)
+def test_ranks_that_agree_are_folded(fault, expected):
+    report = judge(merge(hung_job(300, fault)))
+    assert outcome(hung_job(300, fault)) == expected
+    assert "ranks 0-99, 101-299" in report.summary.lower() and "rank 100" in report.summary.lower()
+    assert len(brief(report).splitlines()) < 20
+
+
+@pytest.mark.parametrize(
+    ("other", "word"),
+    [({"kind": "all_gather"}, "order"), ({"count": 4}, "shape"), ({"dtype": "float16"}, "dtype")],
+)
+def test_a_mismatch_says_what_differs(other, word):
+    ranks = job()
+    ranks[0].wait(ranks[0].call("all_reduce", 10))
+    ranks[1].wait(ranks[1].call(**{"kind": "all_reduce", "line": 12, **other}))
+    assert outcome(ranks) == ("deadlock", "collective-mismatch", {10, 12})
+    assert f"do not match in {word}:" in summary(ranks)
+
+
+def test_a_collective_that_nobody_waits_for_is_no_hang():
+    ranks = job()
+    ranks[0].call("all_reduce", 10, group="a")
+    ranks[1].call("all_reduce", 12, group="b")
+    assert outcome(ranks) is None
+
+
+def test_a_cycle_is_not_proven_while_another_thread_could_end_it():
+    ranks = job()
+    ranks[0].wait(ranks[0].call("all_reduce", 10, group="a"))
+    ranks[1].wait(ranks[1].call("all_reduce", 12, group="b"))
+    assert outcome(ranks) == ("deadlock", "collective-order", {10, 12})
+    helper = ranks[1].add("thread", "uploader", "", wait=None)
+    assert outcome(ranks)[0] == "stalled"
+    helper["excuse"] = "sleep"
+    assert outcome(ranks)[0] == "slow"
+
+
+def test_a_broadcast_is_proven_to_need_only_its_root():
+    ranks = job(3)
+    ranks[0].call("broadcast", 10, peer=0, done=True)
+    ranks[1].wait(ranks[1].call("broadcast", 10, peer=0))
+    ranks[2].state = "dead"
+    assert outcome(ranks)[0] == "stalled"
+
+    ranks = job(3)
+    ranks[1].wait(ranks[1].call("broadcast", 10, peer=0))
+    ranks[0].state = "dead"
+    assert outcome(ranks) == ("deadlock", "rank-dead", {10})
+
+
+def test_a_message_on_its_way_proves_nothing():
+    ranks = job()
+    ranks[0].wait(ranks[0].call("recv", 10, peer=1))
+    ranks[1].wait(ranks[1].call("recv", 12, peer=0))
+    assert outcome(ranks) == ("deadlock", "collective-order", {10, 12})
+    ranks[1].call("send", 11, peer=0, done=True)
+    assert outcome(ranks)[0] == "stalled"
+
+
+def test_tags_that_differ_are_named():
+    ranks = job()
+    ranks[0].wait(ranks[0].call("send", 10, peer=1, tag=1))
+    ranks[1].wait(ranks[1].call("recv", 12, peer=0, tag=2))
+    assert outcome(ranks) == ("deadlock", "collective-order", {10, 12})
+    assert "tag 1" in summary(ranks) and "tag 2" in summary(ranks)
+
+
+def test_a_receive_from_anyone_needs_every_sender_to_be_gone():
+    ranks = job(3)
+    ranks[0].wait(ranks[0].call("recv", 10, peer=-1))
+    ranks[1].state = "exited"
+    assert outcome(ranks)[0] == "stalled"
+    ranks[2].state = "exited"
+    assert outcome(ranks) == ("deadlock", "rank-missing", {10})
+
+
+def test_a_wait_on_a_gpu_leads_to_the_first_collective_that_cannot_finish():
+    ranks = job()
+    ranks[1].call("all_reduce", 10, device=True)
+    ranks[0].wait([ranks[0].call("all_reduce", line, device=True) for line in (10, 11, 12)][-1])
+    ranks[1].wait(ranks[1].add("queue", "batches", "", 17))
+    assert summary(ranks).startswith("Rank 0 waits in all_reduce #2 (float32 [8]) at train.py:11")
+
+
+def test_everyone_inside_points_at_the_network_unless_one_is_stopped():
+    ranks = job(3)
+    for rank in ranks:
+        rank.wait(rank.call("all_reduce", 10))
+    assert outcome(ranks) == ("stalled", "network-stalled", {10})
+    ranks[2].state = "stopped"
+    assert outcome(ranks)[:2] == ("stalled", "rank-stopped")
+
+
+def test_nothing_is_proven_from_ranks_that_cannot_be_seen():
+    ranks = job(4)[:2]
+    for rank in ranks:
+        rank.wait(rank.call("all_reduce", 10))
+    assert outcome(ranks)[:2] == ("slow", "rank-unwatched")
+    assert outcome(ranks, unreachable={"b:9787": set()})[:2] == ("stalled", "host-unreachable")
+
+
+@pytest.mark.parametrize(
+    ("places", "words"),
+    [([(0, 2), (1, 3)], "2 for rank 0 and 3 for rank 1"), ([(0, 2), (0, 2)], "claims to be rank 0, and none rank 1")],
+)
+def test_inconsistent_ranks_are_named(places, words):
+    ranks = [Rank(rank, size, state="joining") for rank, size in places]
+    for rank in ranks:
+        rank.wait(rank.call("rendezvous", 5, group="start-up"))
+    assert outcome(ranks)[:2] == ("stalled", "ranks-inconsistent")
+    assert words in summary(ranks)
+
+
+@pytest.mark.parametrize("kind", ["world", "group", "collective"])
+@pytest.mark.parametrize("detail", ["", "1", "1 1 x y z w v", "1 2 world 0 0:99999999999:1 0", "1 2 world 0 0:1:0 0"])
+def test_records_that_do_not_parse_prove_nothing(kind, detail):
+    ranks = job()
+    ranks[0].wait(ranks[0].call("all_reduce", 10))
+    ranks[1].call("all_reduce", 10)
+    for node in ranks[1].nodes:
+        if node["kind"] == kind:
+            node["detail"] = detail
+    assert outcome(ranks)[0] != "deadlock"
+
+
+def test_scattered_ranks_still_make_a_short_line():
+    assert ranks_text(range(0, 4096, 2)) == "ranks 0, 2, 4, 6, 8, 10, … (2048 in all)"
