@@ -2,11 +2,264 @@
 
 from __future__ import annotations
 
-from ..rule import Rule
-from ..vocabulary import Relation
+from collections.abc import Callable, Iterable
 
-CAUSES: list[Rule] = []
-LABELS: dict[str, str] = {}
-RELATIONS: dict[tuple[str, str], Relation] = {}
-WAITS: dict[str, str] = {}
-DOINGS: dict[str, str] = {}
+from hangsafe.agent import marks
+
+from ..graph import Node
+from ..hang import Hang
+from ..rule import CYCLE, IF_EXPECTED, Rule, cycle_through, roots_of
+from ..sites import Site
+from ..vocabulary import Relation, awaited, label, listed
+
+_MOST_SITES = 6
+_GUESSED = (marks.OPEN, marks.SHARED)
+_UNOWNED = ("event", "condition", "semaphore", "queue-room", "queue-tasks")
+
+LABELS = {
+    "end": "the end of {name}",
+    "import": "the import of {name}",
+    "future": 'the result of "{name}"',
+    "queue-room": 'room in queue "{name}"',
+    "queue-tasks": 'task_done() on queue "{name}"',
+    "workers": 'pool "{name}"',
+    "connection": "data from {name}",
+}
+RELATIONS = {
+    ("end", "thread"): Relation("is up to"),
+    ("import", "thread"): Relation("under way in", clause=True),
+    ("future", "thread"): Relation("running on", clause=True),
+    ("future", "executor"): Relation("needs a free worker of"),
+    ("executor", "thread"): Relation("needs to get back"),
+    ("lock", "task"): Relation("held by", clause=True),
+    ("lock", "death"): Relation("held by", clause=True),
+    **{(kind, ender): Relation("is probably up to") for kind in _UNOWNED for ender in ("thread", "task", "death")},
+}
+WAITS = {
+    "join": "{name} to end",
+    "shutdown": "{name} to end, so that the interpreter can exit",
+    "work": "work",
+}
+
+
+def _role(node: Node) -> str:
+    return marks.read(node.data.get("detail", ""))[0]
+
+
+def _text(node: Node) -> str:
+    return marks.read(node.data.get("detail", ""))[1]
+
+
+def _hung(test: Callable[[Hang], object]) -> Callable[[Hang], bool]:
+    return lambda hang: hang.verdict != "slow" and bool(test(hang))
+
+
+def _users(sites: Iterable[Site | None]) -> list[Site]:
+    return list({(site.file, site.line): site for site in sites if site and site.is_users}.values())[:_MOST_SITES]
+
+
+def _at(site: Site | None) -> str:
+    return f" at {site}" if site else ""
+
+
+def _waiter_behind(hang: Hang, node: Node) -> Node:
+    """The nearest thread or task that waits for the node at a line of the user's."""
+    behind = hang.reached[node]
+    while behind and not (behind.site and behind.site.is_users):
+        behind = hang.reached[behind]
+    return behind or hang.waiters[0]
+
+
+def _named(hang: Hang, party: Node) -> str:
+    is_elsewhere = party.kind == "thread" and party.pid != hang.waiters[0].pid
+    return f"{label(party)} of pid {party.pid}" if is_elsewhere else label(party)
+
+
+def _forked(hang: Hang) -> Node | None:
+    return next((node for node in hang.reached if _role(node) == marks.FORKED), None)
+
+
+def _fork_words(hang: Hang) -> dict[str, object]:
+    node = _forked(hang)
+    assert node
+    taken = next((node.taken_at(holder) for holder in hang.graph.blockers(node)), None)
+    tie = f"took it{_at(taken)} and held it" if node.kind in ("lock", "import") else "served it"
+    return {"child": node.pid, "thing": label(node), "thread": _text(node), "tie": tie}
+
+
+def _fork_sites(hang: Hang) -> list[Site]:
+    node = _forked(hang)
+    return _users([_waiter_behind(hang, node).site]) if node else []
+
+
+def _dead(hang: Hang) -> Node | None:
+    return next((node for node in hang.roots if "died" in node.facts), None)
+
+
+def _dead_process(hang: Hang) -> bool:
+    return (dead := _dead(hang)) is not None and "exit_code" in dead.facts
+
+
+def _death_words(hang: Hang) -> dict[str, object]:
+    dead = _dead(hang)
+    assert dead
+    thing = hang.reached[dead]
+    if thing and thing.kind == "lock":
+        loss = f" while it held {label(thing)}"
+    else:
+        loss = f", and {label(thing)} was probably waiting for it" if thing else ""
+    killer = " SIGKILL often comes from the out-of-memory killer: see `dmesg`." * (dead.facts.get("exit_code") == -9)
+    return {"dead": label(dead), "died": f"{dead.facts['died']}{_at(dead.site)}{loss}", "killer": killer}
+
+
+def _death_sites(hang: Hang) -> list[Site]:
+    dead = _dead(hang)
+    assert dead
+    thing = hang.reached[dead]
+    own = _users([dead.site, thing.taken_at(dead) if thing else None])
+    return own if dead.site and own else _users([*own, _waiter_behind(hang, dead).site])
+
+
+def _own_lock(hang: Hang) -> Node | None:
+    locks = [node for node in roots_of(hang, "lock") if _role(node)]
+    return locks[0] if hang.is_cycle and len(hang.roots) == 2 and locks else None
+
+
+def _own_lock_words(hang: Hang) -> dict[str, object]:
+    lock = _own_lock(hang)
+    assert lock
+    holder = hang.graph.blockers(lock)[0]
+    return {"holder": _named(hang, holder), "taken": _at(lock.taken_at(holder)), "again": _at(holder.site)}
+
+
+def _own_lock_sites(hang: Hang) -> list[Site]:
+    lock = _own_lock(hang)
+    assert lock
+    holder = hang.graph.blockers(lock)[0]
+    return _users([holder.site, lock.taken_at(holder)])
+
+
+def _cycle_words(hang: Hang) -> dict[str, object]:
+    alike: dict[tuple[str, Site | None], list[Node]] = {}
+    for party in (node for node in hang.roots if node.kind in ("thread", "task")):
+        alike.setdefault((awaited(hang.graph, party), party.site), []).append(party)
+    clauses = [
+        f"{_named(hang, first)} {f'and {len(rest)} more wait' if rest else 'waits'} for {what}{_at(site)}"
+        for (what, site), (first, *rest) in alike.items()
+    ]
+    pools = [label(node) for node in hang.roots if node.kind in ("executor", "workers")]
+    return {"cycle": listed(clauses), "pools": listed(pools)}
+
+
+def _is_agents_cycle(hang: Hang) -> bool:
+    ours = all(_role(node) or node.kind in ("thread", "end", "future") for node in hang.roots)
+    waits_outside = any(node.wait and not node.wait["serial"] for node in hang.roots)
+    has_ours = any(node.kind not in ("thread", "lock") for node in hang.roots)
+    return hang.is_cycle and ours and has_ours and not waits_outside
+
+
+def _unsignalled(hang: Hang) -> list[Node]:
+    guessed = [node for node in hang.roots if _role(node) in (*_GUESSED, marks.WORKERS)]
+    return guessed if len(guessed) == len(hang.roots) and not hang.is_cycle else []
+
+
+def _unsignalled_words(hang: Hang) -> dict[str, object]:
+    root = hang.roots[0]
+    waiter = hang.reached[root] or hang.waiters[0]
+    first = (
+        f"{_named(hang, waiter)} waits for {label(root)}{_at(waiter.site)}, and no"
+        if waiter is not hang.waiters[0]
+        else "No"
+    )
+    remark = f": {root.facts['remark']}" if "remark" in root.facts else ""
+    return {"nobody": f"{first}thing is seen that would end that wait{remark}."}
+
+
+def _unsignalled_sites(hang: Hang) -> list[Site]:
+    direct = [node.site for node in hang.reached if any(each in hang.roots for each in hang.graph.blockers(node))]
+    return _users(direct)
+
+
+def _blocks_exit(hang: Hang) -> bool:
+    exiting = any(node.wait and node.wait["kind"] == "shutdown" for node in hang.reached)
+    return exiting and bool(_unsignalled(hang))
+
+
+CAUSES = [
+    Rule(
+        "left-by-fork",
+        _hung(_forked),
+        "Pid {child} inherited {thing} through a fork. In the parent, {thread} {tie}, and a fork copies no other thread.",
+        'start processes with the "spawn" or "forkserver" method, or fork before any thread is started.',
+        words=_fork_words,
+        sites=_fork_sites,
+    ),
+    Rule(
+        "worker-died",
+        _hung(_dead_process),
+        "The {dead} {died}.",
+        "find out why it died.{killer} ProcessPoolExecutor, unlike Pool or a bare queue, raises when a worker dies.",
+        words=_death_words,
+        sites=_death_sites,
+    ),
+    Rule(
+        "owner-gone",
+        _hung(_dead),
+        "Earlier, {dead} {died}.",
+        "fix the error at {site}, and release or signal in a `with` or `finally` block, so that waiters go on.",
+        words=_death_words,
+        sites=_death_sites,
+    ),
+    Rule(
+        "pool-starved",
+        _hung(cycle_through("executor")),
+        "Every worker of {pools} is waiting, so none is left to run what they wait for: {cycle}.",
+        "do not wait inside a task for another task of the same executor; give the inner ones an executor of their own.",
+        words=_cycle_words,
+    ),
+    Rule(
+        "lock-cycle",
+        _hung(_own_lock),
+        "{holder} took {locks}{taken}, and asks for it again{again} without having released it.",
+        "release it first, or use an RLock. A signal handler or `__del__` can interrupt the holder, so should take no lock.",
+        words=_own_lock_words,
+        sites=_own_lock_sites,
+    ),
+    Rule(
+        "import-cycle",
+        _hung(cycle_through("import")),
+        CYCLE,
+        "do not wait for a thread or take a shared lock while a module is being imported; move that into a function.",
+        words=_cycle_words,
+    ),
+    Rule(
+        "lock-cycle",
+        _hung(lambda hang: _is_agents_cycle(hang) and roots_of(hang, "lock")),
+        CYCLE,
+        "release {locks} before waiting at {holder_site}.",
+        words=_cycle_words,
+    ),
+    Rule(
+        "wait-cycle",
+        _hung(_is_agents_cycle),
+        CYCLE,
+        "each waits for another to act first: do what the others are waiting for before the wait at {site}.",
+        words=_cycle_words,
+    ),
+    Rule(
+        "exit-blocked",
+        _hung(_blocks_exit),
+        "{nobody}",
+        "tell the loop at {site} to stop before the script ends, or make it a daemon.",
+        words=_unsignalled_words,
+        sites=_unsignalled_sites,
+    ),
+    Rule(
+        "never-signalled",
+        _hung(_unsignalled),
+        "{nobody}",
+        "find out who should end the wait at {site}, and why it did not." + IF_EXPECTED,
+        words=_unsignalled_words,
+        sites=_unsignalled_sites,
+    ),
+]
