@@ -45,6 +45,11 @@ def _behind_file_lock(hang: Hang) -> bool:
     return hang.verdict == "stalled" and any(node.kind == "file-lock" for node in hang.reached)
 
 
+def _others_are_working(hang: Hang) -> bool:
+    root = hang.roots[0]
+    return hang.verdict == "slow" and root is hang.waiters[0] and "remark" in root.facts
+
+
 def _named(hang: Hang, thread: Node) -> str:
     """Each process has a MainThread."""
     is_elsewhere = thread.pid != hang.waiters[0].pid and "label" not in thread.facts
@@ -137,6 +142,12 @@ CAUSES = [
         "thread-blocked",
         "Nothing in the job is working that might end it.",
         "find out what should have happened at {site}. Under `hangsafe run`, Python's own locks and queues are named.",
+    ),
+    Rule(
+        "long-work",
+        _others_are_working,
+        "Other threads or processes are working, and may end it.",
+        "let them finish." + IF_EXPECTED,
     ),
     Rule(
         "spin-loop",

@@ -144,7 +144,7 @@ class Edges:
             node.facts["loop"] = stack.loop.site
         if end.helpers == "job":
             self._count_work(node, self._job())
-        elif end.peer:
+        if end.peer:
             if end.peer.pid not in self._tree.members:
                 self._node_of(end.peer, end.peer.thread(end.peer.pid, self._now))
             self._count_work(node, self._tree.below([end.peer]).values())

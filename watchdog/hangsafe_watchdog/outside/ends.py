@@ -61,7 +61,7 @@ class Ends:
             case "open":
                 return [End("pipe", f'the other end of FIFO "{call.name}" to be opened', "fifo-unopened")]
             case "pause":
-                return [End("signal", "a signal", "signal-awaited", idle=self._serves(process))]
+                return [End("signal", "a signal", "signal-awaited", idle=True)]
             case "disk":
                 inside = f" (in {call.name})" if call.name else ""
                 return [End("disk", f"a disk or network file system{inside}", "disk-stalled")]
@@ -127,8 +127,20 @@ class Ends:
             what = "a datagram" if socket.protocol == "udp" else "a connection"
             return End("socket", f"{what} on {socket.local}", "socket-silent", excuse="work" * serves, idle=serves)
         if socket.protocol == "unix":
-            return self._channel(process, "a pipe (a Unix socket)", f"socket:[{socket.peer}]", None, writes)
+            return self._unix_socket(process, socket, writes)
         return self._connection(process, socket, writes)
+
+    def _unix_socket(self, process: Observed, socket: Socket, writes: bool) -> End:
+        peer = self._tree.files.sockets(process.pid).get(socket.peer)
+        if path := socket.local or (peer and peer.local):
+            end = self._channel(process, f'socket "{path}"', f"socket:[{socket.peer}]", None, writes)
+            # A server's main thread says nothing about one of its connections.
+            end.peer = end.peer or next((each for each, _ in end.parties), None)
+            end.kind, end.cause, end.parties = "socket", "socket-silent", []
+            return end
+        if not socket.peer:
+            return End("socket", "a Unix socket whose connection has not been accepted", "socket-silent")
+        return self._channel(process, "a pipe (a socket pair)", f"socket:[{socket.peer}]", None, writes)
 
     def _connection(self, process: Observed, socket: Socket, writes: bool) -> End:
         wanted = "a connection to" if socket.connecting else "room to send to" if writes else "data from"
@@ -180,7 +192,11 @@ class Ends:
             return [End("mutex", f"the native mutex at {thread.call.number:#x}", "mutex-abandoned", remark=remark)]
         if stack and python and stack.is_in("/threading.py", "join", "_shutdown"):
             at_exit = " at exit" if stack.is_in("/threading.py", "_shutdown") else ""
-            return [End("join", f"a thread to end{at_exit}", parties=[(process, each) for each in python])]
+            # Which one is not known, but hardly a heartbeat that never ends.
+            likely = [
+                each for each, found in python.items() if not (each.call.timed and found.loop and found.loop.endless)
+            ]
+            return [End("join", f"a thread to end{at_exit}", parties=[(process, each) for each in likely or python])]
         if thread.call.timed and thread.tries > 1:
             return self._sleep(process, thread, stack)
         return [End("futex", "a lock, queue or event that is not recorded", "thread-blocked")]

@@ -8,7 +8,7 @@ import os
 import re
 import stat
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from hangsafe.diagnosis.sites import Site
@@ -60,28 +60,39 @@ def _is_inside(line: int, block: ast.stmt, after: int = 0) -> bool:
 
 
 def _describe(loop: ast.For | ast.While, frame: Site) -> Loop:
-    inner = [node for statement in loop.body for node in ast.walk(statement)]
-    leaves_early = any(isinstance(node, ast.Break | ast.Return | ast.Raise) for node in inner)
+    exits = [_counts(condition, loop) for condition in _exit_conditions(loop.body, None)]
     if isinstance(loop, ast.For):
-        endless = _ENDLESS.search(ast.unparse(loop.iter)) is not None
-        counts = not endless
-    else:
-        endless = isinstance(loop.test, ast.Constant)
-        counts = _counts_down(loop)
+        exits += [] if _ENDLESS.search(ast.unparse(loop.iter)) else [True]
+    elif not isinstance(loop.test, ast.Constant):
+        exits.append(_counts(loop.test, loop))
     empty = isinstance(loop, ast.While) and all(isinstance(each, ast.Pass | ast.Continue) for each in loop.body)
     site = Site(frame.file, loop.lineno, frame.function)
-    return Loop(site, ast.unparse(loop), counts and not leaves_early, endless and not leaves_early, empty)
+    return Loop(site, ast.unparse(loop), bounded=bool(exits) and all(exits), endless=not exits, empty=empty)
 
 
-def _counts_down(loop: ast.While) -> bool:
+def _exit_conditions(nodes: Iterable[ast.AST], condition: ast.expr | None) -> Iterator[ast.expr | None]:
+    """For each statement that leaves the loop, the test of the nearest `if` around it."""
+    for node in nodes:
+        if isinstance(node, ast.Break | ast.Return | ast.Raise):
+            yield condition
+        elif not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.expr):
+            yield from _exit_conditions(
+                ast.iter_child_nodes(node), node.test if isinstance(node, ast.If) else condition
+            )
+
+
+def _counts(test: ast.expr | None, loop: ast.For | ast.While) -> bool:
     """Whether the condition is only about the clock, or about something that every turn steps or shortens."""
-    if isinstance(loop.test, ast.BoolOp):
+    if test is None or isinstance(test, ast.BoolOp):
         return False
-    condition = ast.unparse(loop.test)
-    stepped = [ast.unparse(each.target) for each in loop.body if isinstance(each, ast.AugAssign)]
-    if re.search(rf"{re.escape(condition)}\.pop", ast.unparse(loop)):
+    condition = ast.unparse(test)
+    if _CLOCK.search(condition) or f"{condition}.pop" in ast.unparse(loop):
         return True
-    return bool(_CLOCK.search(condition)) or any(re.search(rf"\b{re.escape(name)}\b", condition) for name in stepped)
+    stepped = [each.target for each in loop.body if isinstance(each, ast.AugAssign)]
+    stepped += [loop.target] if isinstance(loop, ast.For) else []
+    # A call may ask the world, as `exists(name % attempt)` does.
+    asks = any(isinstance(each, ast.Call) and ast.unparse(each.func) != "len" for each in ast.walk(test))
+    return not asks and any(re.search(rf"\b{re.escape(ast.unparse(name))}\b", condition) for name in stepped)
 
 
 def _source(pid: int, file: str) -> Source | None:
