@@ -1,8 +1,9 @@
-"""The error of `hs.dist`, and naming ranks in it."""
+"""The error of `hs.dist`, naming ranks in it, and getting it seen."""
 
 from __future__ import annotations
 
 import itertools
+import sys
 from collections.abc import Iterable, Sequence
 
 
@@ -26,3 +27,10 @@ def by_rank(values: Sequence[str]) -> str:
     for rank, value in enumerate(values):
         agreeing.setdefault(value, []).append(rank)
     return "; ".join(f"{name_ranks(ranks)}: {value}" for value, ranks in agreeing.items())
+
+
+def flush_output() -> None:
+    """Before an end that gives Python no chance to."""
+    for stream in (sys.stdout, sys.stderr):
+        if stream is not None and not stream.closed:
+            stream.flush()

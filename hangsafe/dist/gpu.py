@@ -59,7 +59,8 @@ class Nccl:
         self._error: Exception | None = None
         self._is_told = False
         backend.around_sync = self._around_sync
-        threading.Thread(target=self._watch_network, name="NCCL errors", daemon=True).start()
+        self._pause = _native.Wait("collective", name="NCCL errors", provable=False, timeout=_CHECK_SECONDS, idle=True)
+        threading.Thread(target=self._abort_on_error, name="NCCL errors", daemon=True).start()
 
     def start(self, call: Call, source: Any, target: Any, overlaps: bool) -> Finish:
         queue = self.backend.queue()
@@ -82,25 +83,17 @@ class Nccl:
     def fail(self, error: Exception) -> None:
         if self._error is None:
             self._error = error
-            threading.Thread(target=self._abort, name="NCCL abort", daemon=True).start()
+            self._pause.wake()
 
     def raise_failure(self) -> None:
         if self._error is not None:
             self._is_told = True
             raise self._error
 
-    def leave(self, has_failed: bool) -> None:
+    def finish_all(self) -> None:
         """The other ranks need this one until its last collective is over."""
-        if not has_failed:
-            for launch in list(self._launches):
-                launch.stream.wait(launch.end)
-        elif self._has_work():
-            self.fail(DistError("this rank is exiting after an error"))
-
-    def _abort(self) -> None:
-        if self._communicator is not None:
-            self.backend.gpu.activate()
-            self._communicator.abort()
+        for launch in list(self._launches):
+            launch.stream.wait(launch.end)
 
     def _side_stream(self) -> Stream:
         if self._side is None:
@@ -159,16 +152,21 @@ class Nccl:
             time.sleep(0.05)
         self._fail_world(DistError(f"rank {self._arguments[1]}: {error}"))
 
-    def _watch_network(self) -> None:
-        """A kernel whose peer has gone never ends, and NCCL tells only those who ask."""
-        with _native.Wait("collective", name="NCCL errors", provable=False, idle=True):
-            while self._error is None:
-                time.sleep(_CHECK_SECONDS)
+    def _abort_on_error(self) -> None:
+        """On a thread of its own, because an abort can block for ever."""
+        while self._error is None:
+            with self._pause:
+                self._pause.block()
                 try:
+                    # A kernel whose peer has gone never ends, and NCCL tells only those who ask.
                     if self._has_work() and self._communicator is not None:
                         self._communicator.is_ready()
                 except nccl.NcclError as error:
                     self._give_up(error)
+        if self._communicator is not None:
+            self.backend.gpu.activate()
+            with _native.Wait("collective", name="NCCL abort", provable=False, idle=True):
+                self._communicator.abort()
 
     def _capture(self, graph: Graph, call: Call, source: Any, target: Any, overlaps: bool) -> Finish:
         if self._communicator is None:

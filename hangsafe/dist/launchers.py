@@ -35,6 +35,8 @@ def find_place(variables: Mapping[str, str]) -> Place:
     if not found:
         if _number(variables, "WORLD_SIZE", 1) != 1:
             raise DistError(f"WORLD_SIZE is {variables['WORLD_SIZE']}, but RANK is not set")
+        if has_mpi:
+            raise DistError(f"PMIX_RANK is {variables['PMIX_RANK']}, but RANK and WORLD_SIZE are not set")
         return Place()
     launcher, rank_name, size_names, _ = found[0]
     size_name = next((name for name in size_names if name in variables), None)

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import collections
 import hashlib
+import importlib.util
 import math
 import os
 import sys
@@ -25,18 +26,18 @@ from hangsafe import _native, collectives, settings
 from hangsafe.array import Array
 from hangsafe.backends.cpu.array import read, write
 from hangsafe.dist.calls import Call, Finish, ReduceOp, grace_seconds
-from hangsafe.dist.errors import DistError, by_rank
+from hangsafe.dist.errors import DistError, by_rank, flush_output
 
 _SPIN_SECONDS = 0.002
 _TRANSFER_SPIN_SECONDS = 1.0  # MPI moves data only while it is polled
 _LONGEST_SLEEP = 0.01
+_END_AFTER = 10.0  # seconds that a rank gets to handle its error
+_FORWARDING_SECONDS = 0.5  # for the launcher to pass on a rank's last output
 _TEXT_BYTES = 256
 _OPS = {ReduceOp.SUM: "SUM", ReduceOp.PRODUCT: "PROD", ReduceOp.MAX: "MAX", ReduceOp.MIN: "MIN"}
 
 
 def is_installed() -> bool:
-    import importlib.util
-
     return importlib.util.find_spec("mpi4py") is not None
 
 
@@ -61,6 +62,7 @@ class Mpi:
         if MPI.Query_thread() < MPI.THREAD_SERIALIZED:
             raise DistError("MPI was started for one thread only, expected MPI_THREAD_SERIALIZED or MULTIPLE")
         self.communicator: Any = MPI.COMM_WORLD.Dup()  # the user's own calls never match ours
+        self._farewell: Any = MPI.COMM_WORLD.Dup()  # still works when a collective on the other is stuck
         self.rank: int = self.communicator.rank
         self.size: int = self.communicator.size
         self.is_broken = False  # a collective has begun that will never end
@@ -101,6 +103,7 @@ class Mpi:
         for transfer in list(self._queue):
             self.is_broken = True
             transfer.wait.wake()
+        self._idle.wake()
 
     def leave(self, has_failed: bool) -> None:
         """MPI_Finalize would wait for ever if another rank is in a collective, so this meets them first."""
@@ -117,15 +120,25 @@ class Mpi:
                 return
         from mpi4py.run import set_abort_status
 
-        with self._polling:
-            self.is_broken = True
         set_abort_status(1)
-        _let_others_speak()
+        self._let_others_finish()
 
-    def end_job(self) -> None:
-        """For a rank that has not ended by itself after a failure. MPI cannot cancel a collective."""
+    def _let_others_finish(self) -> None:
+        """The launcher kills every rank when one aborts, and they may still be handling their errors."""
+        flush_output()
+        with self._polling, _native.Wait("collective", name="exit", provable=False, idle=True):
+            self.is_broken = True
+            request, limit = self._farewell.Ibarrier(), time.monotonic() + grace_seconds()
+            while not request.Test() and time.monotonic() < limit:
+                time.sleep(_LONGEST_SLEEP)
+            time.sleep(_FORWARDING_SECONDS)
+
+    def _end_job(self) -> None:
+        """For a rank that does not end by itself after a failure. MPI cannot cancel a collective."""
+        time.sleep(_END_AFTER)
         print(f"hangsafe: rank {self.rank} ends the MPI job, which cannot go on", file=sys.stderr)
-        _let_others_speak()
+        flush_output()
+        time.sleep(_FORWARDING_SECONDS)
         os._exit(1)
 
     def _submit(self, steps: Iterator[Any], op: collectives.Op | None) -> _Transfer:
@@ -169,7 +182,7 @@ class Mpi:
                 raise
         if not transfer.is_done:
             assert self._error is not None
-            self.is_broken = True
+            self.fail(self._error)
             raise self._error
 
     def _advance(self) -> None:
@@ -179,8 +192,10 @@ class Mpi:
             while self._queue and not self.is_broken and self._step(self._queue[0]):
                 self._moved_at = time.monotonic()
         except DistError as error:
+            self.is_broken = True
             self._fail_world(error)
         except self._mpi.Exception as error:
+            self.is_broken = True
             self._fail_world(DistError(f"MPI failed on rank {self.rank}: {error}"))
         finally:
             self._polling.release()
@@ -210,6 +225,8 @@ class Mpi:
                         os.sched_yield()
                     else:
                         time.sleep(min(quiet / 32, _LONGEST_SLEEP))
+                if self.is_broken:
+                    self._end_job()
 
 
 class _Timer:
@@ -224,11 +241,3 @@ class _Timer:
 
 def _as_bytes(values: Any) -> Any:
     return values.reshape(-1).view(np.uint8)
-
-
-def _let_others_speak() -> None:
-    """The launcher kills every rank when one aborts, along with the errors that they have yet to print."""
-    for stream in (sys.stdout, sys.stderr):
-        if stream is not None and not stream.closed:
-            stream.flush()
-    time.sleep(1)

@@ -13,14 +13,13 @@ from hangsafe import backends, collectives, compute, dtypes, layout, recording, 
 from hangsafe.array import Array
 from hangsafe.dist import launchers, mpi, rendezvous
 from hangsafe.dist.calls import Call, Finish, ReduceOp, Transport
-from hangsafe.dist.errors import DistError, by_rank
+from hangsafe.dist.errors import DistError, by_rank, flush_output
 from hangsafe.dtypes import DType
 
 if TYPE_CHECKING:
     from hangsafe.backends.interface import Backend
     from hangsafe.dist.gpu import Nccl
 
-_END_MPI_AFTER = 10.0  # seconds that a rank gets to handle its error
 _BOOL_OPS = {ReduceOp.SUM: ReduceOp.MAX, ReduceOp.PRODUCT: ReduceOp.MIN}
 
 joined: World | None = None
@@ -172,34 +171,24 @@ class World:
             self._nccl.fail(error)
         if self._mpi is not None:
             self._mpi.fail(error)
-            if self._mpi.is_broken:
-                timer = threading.Timer(_END_MPI_AFTER, self._mpi.end_job)
-                timer.daemon = True
-                timer.start()
 
     def _leave(self) -> None:
         if self._process != os.getpid():
             return
         has_crashed = hasattr(sys, "last_value")
-        if self._nccl is not None:
+        if self._nccl is not None and not has_crashed and self.error is None:
             try:
-                self._nccl.leave(has_crashed or self.error is not None)
+                self._nccl.finish_all()
             except RuntimeError as error:
                 runtime.warn(f"rank {self.rank} exits before its last collective has finished: {error}")
-                self._exit_with_failure()
+                flush_output()
+                os._exit(1)  # an exit handler has no other way to change the exit code
         collectives._at_exit()  # its own turn would come only after the wait below
         if self._mpi is not None:
             had_error = self.error is not None
             self._mpi.leave(has_crashed or had_error)
             if self.error is not None and not had_error and not has_crashed:
                 runtime.warn(f"rank {self.rank} reached its end while other ranks were in a collective")
-
-    def _exit_with_failure(self) -> None:
-        """An exit handler has no other way to change the exit code."""
-        for stream in (sys.stdout, sys.stderr):
-            if stream is not None and not stream.closed:
-                stream.flush()
-        os._exit(1)
 
 
 def _new_nccl_id() -> str:

@@ -16,6 +16,7 @@ from hangsafe import nn, optim
 from hangsafe.nn import functional as F
 
 ROOT = Path(__file__).resolve().parents[2]
+SIMULATED = "TEST_GPU_IS_SIMULATED"
 
 
 class Net(nn.Module):
@@ -88,6 +89,10 @@ def rank_variables(**more):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
+
+
+def is_simulated():
+    return SIMULATED in os.environ
 
 
 def share_one_gpu():

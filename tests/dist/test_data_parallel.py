@@ -114,14 +114,21 @@ def test_a_pass_leaves_no_garbage():
 
 
 def test_a_replica_that_raises_wakes_the_others():
+    woken = []
+
     def forward(self, x):
         if x[0, 0].item() < 0:
             raise KeyError("bad sample")
-        return self.norm(x)
+        try:
+            return self.norm(x)
+        except RuntimeError as error:
+            woken.append(repr(error.__cause__))
+            raise
 
     model = nn.DataParallel(Lambda(forward, norm=nn.SyncBatchNorm(1)), ["cpu"] * 3)
     with pytest.raises(KeyError, match="bad sample"):
         model(hs.tensor([[1.0], [2.0], [-1.0]]))
+    assert woken == ["KeyError('bad sample')"] * 2
     assert model(hs.tensor([[1.0], [2.0], [3.0]])).numpy()[:, 0] == pytest.approx([-1.2247, 0, 1.2247], abs=1e-3)
 
 

@@ -1,4 +1,4 @@
-"""Two real NCCL ranks on one GPU."""
+"""Two real NCCL ranks on one GPU. Under the simulator, those tests that it can hold run on a pretend NCCL."""
 
 import contextlib
 import textwrap
@@ -6,13 +6,16 @@ import textwrap
 import pytest
 
 from tests import jobs
-from tests.dist.programs import free_port, mpirun, rank_variables
+from tests.dist.programs import SIMULATED, free_port, mpirun, rank_variables
 
-pytestmark = [pytest.mark.gpu, pytest.mark.hardware, pytest.mark.timeout(240)]
+pytestmark = [pytest.mark.gpu, pytest.mark.timeout(240)]
 
 START = """
 from tests.dist import programs
 programs.share_one_gpu()
+if programs.is_simulated():
+    from tests.dist import simulated_nccl
+    simulated_nccl.install()
 
 import faulthandler
 import hangsafe as hs
@@ -25,6 +28,12 @@ rank = dist.get_rank()
 """
 
 
+@pytest.fixture(autouse=True)
+def _tell_ranks_of_the_simulator(pytestconfig, monkeypatch):
+    if pytestconfig.pluginmanager.has_plugin("tests.cuda.simulator"):
+        monkeypatch.setenv(SIMULATED, "1")
+
+
 def start(folder, source, watch=None):
     prefix = [*([] if watch is None else [*jobs.HANGSAFE, "run", *watch, "--"]), *mpirun(2)]
     return jobs.Job(folder, START + textwrap.dedent(source), prefix=prefix, env=rank_variables(), timeout=150)
@@ -33,13 +42,15 @@ def start(folder, source, watch=None):
 def test_collectives_and_training_match_one_large_batch(tmp_path):
     source = """
         from tests.dist import checks
-        checks.everything("cuda", [hs.float16, hs.bfloat16, hs.float32, hs.int16, hs.int64], tolerance=5e-3)
+        more = [] if programs.is_simulated() else [hs.float16, hs.bfloat16, hs.int64]
+        checks.everything("cuda", [hs.float32, hs.int16, *more], tolerance=5e-3)
     """
     with start(tmp_path, source) as job:
         assert job.wait() == 0, job.stdout + job.stderr
         assert job.stdout.count("passed") == 2
 
 
+@pytest.mark.hardware
 @pytest.mark.parametrize("capture", [False, True])
 def test_resnet50_in_float16(tmp_path, capture):
     source = f"""
@@ -119,6 +130,7 @@ def test_a_skipped_collective_is_diagnosed_and_raised(tmp_path, capture):
         assert "still works: 1000.0" in job.stdout, everything
 
 
+@pytest.mark.hardware
 def test_without_mpi(tmp_path):
     source = """
         x = hs.full((3,), rank + 1.0, device="cuda")

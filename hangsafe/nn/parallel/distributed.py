@@ -33,7 +33,7 @@ class DistributedDataParallel(Module):
     def __init__(
         self,
         module: Module,
-        device_ids: Sequence[backends.DeviceLike] | None = None,
+        device_ids: Sequence[str | int | backends.device] | None = None,
         output_device: backends.DeviceLike = None,
         *,
         broadcast_buffers: bool = True,

@@ -20,8 +20,8 @@ from hangsafe.autograd import modes
 BARRIER = "replica-barrier"
 
 
-class _Released(BaseException):
-    """Unwinds a replica after another has failed. The caller gets that one's error."""
+class _Released(RuntimeError):
+    """Unwinds a replica after another has failed. The caller gets that one's error, which is the cause of this."""
 
 
 class _Worker:
@@ -121,8 +121,6 @@ class Team:
             with modes.applied(caller):
                 self._results[index] = job(index)
             replica.meet(None, f"the end of the {self.phase} pass", None, lambda given: None, raisable=False)
-        except _Released:
-            pass
         except BaseException as error:
             if hasattr(error, "add_note"):
                 error.add_note(f"Raised in replica {index} of {self.size}, in the {self.phase} pass")
@@ -137,6 +135,10 @@ class Team:
             self._running -= 1
             if not self._running:
                 self._over.wake()
+
+    def _check(self) -> None:
+        if self._error is not None:
+            raise _Released(f"another replica raised {type(self._error).__name__}: {self._error}") from self._error
 
     def _fail(self, error: BaseException) -> None:
         with self._lock:
@@ -157,8 +159,7 @@ class Replica(NamedTuple):
         """Waits for every replica to bring a value for `key`. The last one to arrive combines them for all."""
         team = self.team
         with team._lock:
-            if team._error is not None:
-                raise _Released
+            team._check()
             barrier = team._barriers.get(key)
             if barrier is None:
                 barrier = team._barriers[key] = _Barrier(name, team._workers, team._site)
@@ -177,8 +178,7 @@ class Replica(NamedTuple):
             except BaseException as error:
                 team._fail(error)  # this replica counts as arrived, so the pass cannot go on even if it is caught
                 raise
-        if team._error is not None:
-            raise _Released
+        team._check()
         return barrier.result
 
     def _release(self, key: Hashable, barrier: _Barrier, combine: Callable[[list[Any]], Any]) -> None:
