@@ -200,9 +200,9 @@ def _hook_comm(recorder: _Recorder, mpi: Any, name: str, enqueue: Any, then: Any
                         result = original(comm, *args, **kwargs)
                 else:
                     result = original(comm, *args, **kwargs)
-            except BaseException:
-                # Whether it had begun is not known, so this rank's counts can prove nothing from now on.
-                ops[0].group.world.lose_count()
+            except BaseException as error:
+                if not (isinstance(error, mpi.Exception) and error.Get_error_class() == mpi.ERR_TRUNCATE):
+                    ops[0].group.world.lose_count()  # since whether it had begun is not known
                 recorder.finish(ops, comm, None)
                 raise
             then(ops, comm, result)

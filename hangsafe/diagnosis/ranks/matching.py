@@ -214,13 +214,15 @@ class World:
             node.data["activity"] = sum(data.get("activity", 0) for data in records) % 2**63
 
     def _rank(self, member: Member, op: Op) -> Node:
-        thread = None if member.ended or member.state == "stopped" else self._issuer(member, op)
+        thread = None if member.ended else self._issuer(member, op)
         key = ("rank", member.rank, thread and thread.id)
         if key in self._nodes:
             return self._nodes[key]
         data: NodeData = {"name": str(member.rank), "provable": False}
         if member.ended:
             data.update({"mode": "gone", "provable": member.ended_for >= GRACE_S and member.complete})
+        elif thread and member.state == "stopped":
+            data["targets"] = [thread.id]
         elif thread:
             self._lead_to(data, member, thread)
         return self._add(key, "rank", member.pid, data, member=member, thread=thread or member.main)

@@ -13,7 +13,6 @@ _MOST_HOPS = 4  # from a thread to its collective, through a var, an op or a str
 
 _BY_STATE = {
     "dead": "rank-dead",
-    "stopped": "rank-stopped",
     "exiting": "rank-missing",
     "exited": "rank-missing",
     "left": "rank-missing",
@@ -87,14 +86,12 @@ def _story(hang: Hang) -> Story | None:
                 kind = "rank-dead"
             return Story("uneven-batches" if uneven else kind, waiters, found, uneven=uneven)
 
+    ranks = sorted((node for node in behind if node.kind == "rank"), key=lambda node: node.facts["member"].rank)
+    if stopped := [node for node in ranks if node.facts["member"].state == "stopped"]:
+        return Story("rank-stopped", waiters, stopped)
+
     blocked = {waiter.thread for waiter in waiters}
-    elsewhere = [
-        node
-        for node in behind
-        if node.kind == "rank" and node not in roots and (thread := node.facts["thread"]) and thread not in blocked
-    ]
-    if elsewhere:
-        elsewhere.sort(key=lambda node: node.facts["member"].rank)
+    if elsewhere := [node for node in ranks if node not in roots and node.facts["thread"] not in blocked]:
         unjoined = elsewhere[0].facts["member"].state == "unjoined"
         kind = "rank-late" if hang.verdict == "slow" else "rank-never-joined" if unjoined else "rank-stuck"
         return Story(kind, waiters, elsewhere)

@@ -116,6 +116,8 @@ class Teller:
         culprit = self._story.culprits[0] if self._story.culprits else None
         if culprit is None or culprit.kind != "rank" or not culprit.data.get("targets"):
             return None
+        if self._story.kind == "rank-stopped":
+            return None
         hang, thread = self._hang, culprit.facts["thread"]
         reached = hang.graph.reach([thread])
         # Ranks that wait behind it are no part of its own story, and leaving them out ends the recursion.
