@@ -7,6 +7,7 @@ job = run(tmp_path, "raise SystemExit(3)")  # to its end: .returncode, .stdout, 
 """
 
 import contextlib
+import http.client
 import json
 import os
 import re
@@ -15,23 +16,23 @@ import subprocess
 import sys
 import textwrap
 import time
-import urllib.request
 import uuid
 from pathlib import Path
 
 TIMEOUT_S = 60
 HANGSAFE = [sys.executable, "-m", "hangsafe_watchdog"]
 _TAG = "TEST_JOB_TAG"
+_LAUNCHERS = re.compile("SLURM_|KUBERNETES_")  # which would give every job the name of the test run
 
 
 class Job:
     """`source` runs as `job.py` in `folder`.
 
     `watch` is the options for `hangsafe run`, or None for no watcher. `prefix` goes before the whole command line,
-    and `popen` to `subprocess.Popen`.
+    `command` replaces `python job.py`, and `popen` goes to `subprocess.Popen`.
     """
 
-    def __init__(self, folder, source, *, watch=None, env=None, prefix=(), timeout=TIMEOUT_S, **popen):
+    def __init__(self, folder, source, *, watch=None, env=None, prefix=(), command=None, timeout=TIMEOUT_S, **popen):
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
         self.script = self.folder / "job.py"
@@ -40,7 +41,7 @@ class Job:
         self._deadline = time.monotonic() + timeout
         self._tag = uuid.uuid4().hex
         env = {
-            **os.environ,
+            **{name: value for name, value in os.environ.items() if not _LAUNCHERS.match(name)},
             "HANGSAFE_REPORT_DIR": str(self.report_dir),
             "PYTHONUNBUFFERED": "1",
             _TAG: self._tag,
@@ -49,7 +50,7 @@ class Job:
         wrapper = [] if watch is None else [*HANGSAFE, "run", *watch, "--"]
         with open(self.folder / "stdout", "wb") as stdout, open(self.folder / "stderr", "wb") as stderr:
             popen = {"stdin": subprocess.PIPE, "stdout": stdout, "stderr": stderr, "start_new_session": True, **popen}
-            command = [*prefix, *wrapper, sys.executable, str(self.script)]
+            command = [*prefix, *wrapper, *(command or [sys.executable, str(self.script)])]
             self.process = subprocess.Popen(command, cwd=self.folder, env=env, **popen)
 
     def __enter__(self):
@@ -133,9 +134,20 @@ class Job:
 
     def scrape(self):
         """The text of /metrics, for a job watched with `--listen=127.0.0.1:0`."""
-        url = self.wait_for(r"metrics at (\S+)\n")[1]
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=10) as response:
-            return response.read().decode()
+        status, text = self.get("/metrics")
+        assert status == 200, text
+        return text
+
+    @property
+    def port(self):
+        return int(self.wait_for(r"metrics at \S+:(\d+)/metrics\n")[1])
+
+    def get(self, path, **headers):
+        """The status and the text of the watcher's answer."""
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=30)) as connection:
+            connection.request("GET", path, headers=headers)
+            response = connection.getresponse()
+            return response.status, response.read().decode()
 
     def metric(self, name, **labels):
         """The sum of the samples that have this name and these labels, or None if there are none."""
@@ -144,6 +156,15 @@ class Job:
         samples = [sample for family in text_string_to_metric_families(self.scrape()) for sample in family.samples]
         values = [each.value for each in samples if each.name == name and labels.items() <= each.labels.items()]
         return sum(values) if values else None
+
+
+class Daemon(Job):
+    """`hangsafe watchdog`, for the jobs that are given `env=daemon.job_env`."""
+
+    def __init__(self, folder, journal_dir, *options, env=None, **popen):
+        self.job_env = {"HANGSAFE_JOURNAL_DIR": str(journal_dir)}
+        command = [*HANGSAFE, "watchdog", "--listen=127.0.0.1:0", *options]
+        super().__init__(folder, "", command=command, env={**self.job_env, **(env or {})}, **popen)
 
 
 def run(folder, source, **options):

@@ -22,8 +22,11 @@ PRELUDE = """
     batch = hs.engine.Var("batch")
 """
 STALLED_VAR = """
+    downloaded = (ctypes.c_long * 8)()  # a sem_t, which no watcher can see into
+    ctypes.CDLL(None).sem_init(downloaded, 0, 0)
+    threading.Thread(target=lambda: (sys.stdin.readline(), ctypes.CDLL(None).sem_post(downloaded))).start()
     def decode():
-        sys.stdin.readline()
+        ctypes.CDLL(None).sem_wait(downloaded)
     hs.engine.push(decode, writes=[batch], name="decode")
     batch.wait()
     print("went on")
@@ -215,8 +218,9 @@ def test_refused_ptrace_leaves_the_verdict_and_says_how_to_allow_it(tmp_path):
     source = "\n    ctypes.CDLL(None).prctl(4, 0, 0, 0, 0)  # PR_SET_DUMPABLE"
     with Job(tmp_path, PRELUDE + source + STALLED_VAR, watch=[QUICK], prefix=prefix) as job:
         report = job.wait_for_report("stalled")
-        assert (report["threads"], blamed_lines(report)) == ([], {job.line("hs.engine.push")})
-        assert "SYS_PTRACE" in report["notes"][0]
+        assert blamed_lines(report) == {job.line("def decode") + 1, job.line("hs.engine.push")}
+        assert not any(frame["native"] for frame in frames_of(report))
+        assert "SYS_PTRACE" in " ".join(report["notes"])
         job.wait_for("ptrace was refused")
 
 
@@ -233,7 +237,7 @@ def test_a_corrupt_journal_does_not_hide_the_others(tmp_path):
     """
     with Job(tmp_path, PRELUDE + source + STALLED_VAR, watch=KILL) as job:
         assert job.wait() == 124
-        assert job.stderr.count("cannot read the journal") == 1
+        assert job.stderr.count("journal cannot be read") == 1
 
 
 def test_a_full_stderr_does_not_keep_a_hung_job_alive(tmp_path):

@@ -27,9 +27,9 @@ MAX_FRAMES = 200
 _AT_ONCE = 8
 
 _REFUSED = re.compile(r"permission denied|operation not permitted|EPERM|EACCES", re.IGNORECASE)
-_HOW_TO_ALLOW = (
+HOW_TO_ALLOW = (
     "ptrace was refused. To allow it, give the container `--cap-add SYS_PTRACE`, run the watcher as the job's user or "
-    "as root, or lower `sysctl kernel.yama.ptrace_scope` to 1 or 0"
+    "as root, or set `sysctl kernel.yama.ptrace_scope=0`"
 )
 
 
@@ -138,7 +138,7 @@ def _py_spy(process: Process, mode: str, seconds: float) -> list[Stack]:
         if process.now() is None:
             raise _DumpError("the process has ended")
         if _REFUSED.search(complaint):
-            raise _DumpError(_HOW_TO_ALLOW)
+            raise _DumpError(HOW_TO_ALLOW)
         raise _DumpError(f"py-spy failed: {complaint.strip().partition(chr(10))[0][:200] or child.returncode}")
     try:
         return [_stack(process.pid, thread) for thread in json.loads(output)]

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import os
 import re
 import resource
 import signal
-import tempfile
 import time
 from pathlib import Path
 
@@ -17,6 +15,7 @@ from hangsafe.settings import Settings
 from .. import peers
 from ..console import UserError, say
 from ..discovery import Discovery
+from ..doctor.host import why_unwritable
 from ..jobs import Job
 from ..options import add_options, add_server_options, chosen, settings_from, token_from
 from ..procfs import Process
@@ -89,13 +88,8 @@ def _prepare(settings: Settings) -> None:
     except OSError as error:
         say(f"cannot make the journal directory {settings.journal_dir}: {error.strerror}")
     # The report directory is made at the first report, but now is when someone is there to read of trouble.
-    directory = Path(settings.report_dir)
-    try:
-        tempfile.TemporaryFile(
-            dir=next(path for path in [directory, *directory.parents] if os.path.exists(path))
-        ).close()
-    except OSError as error:
-        say(f"cannot write reports into {directory}: {error.strerror}. They will only be printed. Set --report-dir.")
+    if problem := why_unwritable(Path(settings.report_dir)):
+        say(f"cannot write into {settings.report_dir}: {problem}. Reports will only be printed. Set --report-dir.")
 
 
 def _running(pid: int) -> Process:

@@ -1,0 +1,62 @@
+# Prometheus alert rules for `hangsafe watchdog`. See docs/metrics.md.
+groups:
+  - name: hangsafe
+    rules:
+      # The watcher has already proven the deadlock or waited out the stall, so these need no `for`.
+      - alert: HangsafeDeadlock
+        expr: hangsafe_hung{verdict="deadlock"} == 1
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.job_name }} is deadlocked on {{ $labels.instance }} ({{ $labels.cause }})"
+          description: "It cannot go on. The watchdog's page names the lines, as does `hangsafe dump PID` on that host."
+
+      - alert: HangsafeStalled
+        expr: hangsafe_hung{verdict="stalled"} == 1
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.job_name }} is stalled on {{ $labels.instance }} ({{ $labels.cause }})"
+          description: "Its root blocker shows no progress. The watchdog's page names it."
+
+      # A series begins at 1 with its first incident, which `increase` alone would miss.
+      - alert: HangsafeDeadlockEnded
+        expr: >-
+          (
+            increase(hangsafe_incidents_total{verdict="deadlock"}[10m]) > 0
+            or hangsafe_incidents_total{verdict="deadlock"}
+              unless hangsafe_incidents_total{verdict="deadlock"} offset 10m
+          )
+          unless hangsafe_hung == 1
+        labels:
+          severity: info
+        annotations:
+          summary: "{{ $labels.job_name }} had a deadlock on {{ $labels.instance }} ({{ $labels.cause }})"
+          description: "It raised DeadlockError or was killed. The report is in the report directory."
+
+      - alert: HangsafeProcessStopped
+        expr: hangsafe_process_stopped == 1
+        for: 30m
+        labels:
+          severity: info
+        annotations:
+          summary: "pid {{ $labels.pid }} of {{ $labels.job_name }} is stopped on {{ $labels.instance }}"
+          description: "A signal or a debugger stopped it, and it still holds its memory and GPUs."
+
+      - alert: HangsafeWatchdogDown
+        expr: up{job="hangsafe"} == 0 or hangsafe_watcher_look_age_seconds > 60
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The hangsafe watchdog on {{ $labels.instance }} is not watching"
+          description: "Jobs run on, but their hangs raise no alert. See `journalctl -u hangsafe-watchdog`."
+
+      - alert: HangsafeWatchdogErrors
+        expr: increase(hangsafe_watcher_errors_total[10m]) > 0 or hangsafe_watcher_unreadable_journals > 0
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The hangsafe watchdog on {{ $labels.instance }} cannot read a journal or write a report"
+          description: "Its log says why. A job with a newer hangsafe needs a newer watchdog."

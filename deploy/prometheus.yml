@@ -1,0 +1,13 @@
+# A whole Prometheus configuration for one host: prometheus --config.file=deploy/prometheus.yml
+# For other hosts, start their watchdogs with `--listen 0.0.0.0:9787` and list them here.
+global:
+  scrape_interval: 15s
+  evaluation_interval: 15s
+
+rule_files:
+  - alerts.yml
+
+scrape_configs:
+  - job_name: hangsafe
+    static_configs:
+      - targets: ["127.0.0.1:9787"]
