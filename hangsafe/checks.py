@@ -13,6 +13,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # Reading one of these is the first thing that an op does with a tensor argument.
 _TENSOR_FIELDS = frozenset({"_array", "_pending", "_requires_grad", "shape", "dtype", "ndim"})
+_BOUND = ("self", "cls")
 
 
 def type_name(value: object) -> str:
@@ -41,12 +42,12 @@ def keywords(function: _Function) -> _Function:
     """
 
     def op(args: tuple[Any, ...]) -> str:
-        """An `__init__` is named after the class that was called, which may have inherited it."""
-        if function.__name__ == "__init__" and args:
-            for kind in type(args[0]).__mro__:
-                if getattr(kind, "__init__", None) is checked:
-                    return kind.__name__
-        return function.__qualname__.removesuffix(".__init__")
+        """An inherited `__init__`, or a private class's method, is named after the class that the caller used."""
+        name, method = function.__qualname__, function.__name__
+        if args and (method == "__init__" or name.startswith("_")):
+            heirs = (kind for kind in type(args[0]).__mro__ if getattr(kind, method, None) is checked)
+            name = next((f"{kind.__name__}.{method}" for kind in heirs), name)
+        return name.removesuffix(".__init__")
 
     @functools.wraps(function)
     def checked(*args: Any, **kwargs: Any) -> Any:
@@ -67,7 +68,7 @@ def _check_names(op: str, function: Callable[..., Any], given: Collection[str]) 
     parameters = inspect.signature(function).parameters.values()
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
         return
-    valid = [each.name for each in parameters if each.kind is not each.VAR_POSITIONAL and each.name != "self"]
+    valid = [each.name for each in parameters if each.kind is not each.VAR_POSITIONAL and each.name not in _BOUND]
     for name in given:
         if name not in valid:
             raise unknown_keyword(op, name, valid) from None

@@ -53,10 +53,11 @@ def meet(address: tuple[str, int], rank: int, size: int, secret: str, timeout: f
         try:
             server = socket.create_server((target[0] if is_local else "", address[1]), family=family, backlog=4096)
         except OSError as error:
-            raise DistError(
-                f"rank 0 cannot listen on port {address[1]} ({error.strerror}). Either two processes were told that "
-                "they are rank 0, or the port is taken: change MASTER_PORT, or pass port= to hs.dist.init"
-            ) from None
+            problem = _ask_other_rank_zero(family, target, claim) or (
+                f"rank 0 cannot listen on port {address[1]} ({error.strerror}): change MASTER_PORT, or pass port= to "
+                "hs.dist.init"
+            )
+            raise DistError(problem) from None
         with server:
             answer = _host(server, claim, secret, deadline)
     else:
@@ -64,6 +65,14 @@ def meet(address: tuple[str, int], rank: int, size: int, secret: str, timeout: f
     if answer["error"]:
         raise DistError(answer["error"])
     return answer["secret"]
+
+
+def _ask_other_rank_zero(family: int, target: Any, claim: Claim) -> str:
+    """If that is who has the port, it must hear of this one, or it would wait for a rank that never comes."""
+    try:
+        return _visit(family, target, claim, time.monotonic() + 0.5)["error"]
+    except DistError:
+        return ""
 
 
 def _line(message: dict[str, Any]) -> bytes:

@@ -183,6 +183,18 @@ def test_bad_input():
 
 
 @pytest.mark.gpu
+def test_replicas_on_different_devices():
+    whole, part = pair("cuda")
+    for net in (whole, part):
+        net.stem.requires_grad_(False)
+    train(whole, batches(8, "cuda"))
+    model = nn.DataParallel(part, ["cuda", "cpu"])
+    train(model, batches(8, "cuda"))
+    assert_same_state(part, whole, 5e-3)
+    assert model.eval()(hs.ones(2, 3, 6, 6)).is_cuda
+
+
+@pytest.mark.gpu
 def test_a_copy_between_gpus_on_one():
     from hangsafe.backends.cuda import peer
 

@@ -82,6 +82,7 @@ def test_every_rank_gets_the_id_of_rank_zero():
     [
         ([(0, 4), (1, 3), (2, 3), (3, 4)], 30, "different world sizes (ranks 0, 3: 4; ranks 1, 2: 3)"),
         ([(0, 3), (1, 3), (1, 3)], 30, "2 processes were each told that they are rank 1"),
+        ([(0, 2), (0, 2)], 30, "2 processes were each told that they are rank 0"),
         ([(0, 4), (2, 4)], 2, "ranks 1, 3 of 4 never joined"),
         ([(1, 2)], 0.1, "rank 0 of 2 never joined"),
     ],

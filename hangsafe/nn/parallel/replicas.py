@@ -10,6 +10,7 @@ from hangsafe.array import Array
 from hangsafe.autograd.graph import result
 from hangsafe.backends.interface import Backend
 from hangsafe.nn.module import Module
+from hangsafe.nn.parameter import Parameter
 from hangsafe.ops.convert import transfer
 from hangsafe.tensors import Tensor
 
@@ -78,5 +79,6 @@ class Copy:
             if id(tensor) not in self._made:
                 self._made[id(tensor)] = Tensor(compute.copy(tensor._array))
             return self._made[id(tensor)]
-        is_on_the_host = tensor._array.backend.type != self.backend.type  # and so is meant to stay there
-        return tensor if is_here or is_on_the_host else self.stand_in(tensor)
+        # A plain attribute that `Module.to` has left on the CPU is meant to stay there.
+        moves = name in owner._buffers or isinstance(tensor, Parameter) or tensor.is_cuda
+        return self.stand_in(tensor) if moves and not is_here else tensor

@@ -28,10 +28,26 @@ class SyncBatchNorm(_BatchNorm):
     _axes = "(N, C, ...)"
     _replica_of: tuple[int, str] | None = None  # in a replica: the original's id, and its name in the model
 
+    @keywords
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        process_group: None = None,
+        device: Any = None,
+        dtype: dtypes.DType | None = None,
+    ) -> None:
+        _check_group(process_group)
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
+
     @classmethod
     @keywords
-    def convert_sync_batchnorm(cls, module: Module) -> Any:
+    def convert_sync_batchnorm(cls, module: Module, process_group: None = None) -> Any:
         """Replaces every batch norm in `module`, keeping its parameters and buffers, and returns the module."""
+        _check_group(process_group)
         if not isinstance(module, Module):
             raise TypeError(f"convert_sync_batchnorm: got {type(module).__name__}, expected a hangsafe Module")
         return cls._convert(module, {})
@@ -54,6 +70,11 @@ class SyncBatchNorm(_BatchNorm):
 
     def _writes_buffers_in_replicas(self) -> bool:
         return False  # only the first replica's are updated
+
+
+def _check_group(process_group: object) -> None:
+    if process_group is not None:
+        raise ValueError(f"SyncBatchNorm: got process_group={process_group!r}, expected None: all ranks take part")
 
 
 def _meet(layer: tuple[int, str], direction: str, value: Any, combine: Callable[[list[Any]], Any]) -> Any:
