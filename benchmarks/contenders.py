@@ -26,7 +26,19 @@ def hangsafe(name: str, captured: bool = True) -> Runner:
     step = make_step(hs, model, make_loss(hs, model))
     if captured:
         step = hs.capture(step)
-    return Runner(lambda: step(images, labels), hs.cuda.synchronize, hs.cuda.max_memory_reserved)
+    return _runner(lambda: step(images, labels), hs.cuda)
+
+
+def _runner(step: Callable[[], Any], cuda: Any) -> Runner:
+    def peak_bytes() -> int:
+        # Tuning tries very large workspaces, which a training run does not need again.
+        cuda.empty_cache()
+        cuda.reset_peak_memory_stats()
+        for _ in range(2):
+            step()
+        return cuda.max_memory_reserved()
+
+    return Runner(step, cuda.synchronize, peak_bytes)
 
 
 def pytorch(name: str, graphed: bool = False, compiled: bool = False) -> Runner:
@@ -54,16 +66,7 @@ def pytorch(name: str, graphed: bool = False, compiled: bool = False) -> Runner:
         graph.replay()
         return losses[0]
 
-    def peak_bytes() -> int:
-        # Tuning tries very large workspaces, which a training run does not need again.
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
-        for _ in range(2):
-            run()
-        return torch.cuda.max_memory_reserved()
-
-    run = replay if graphed else eager
-    return Runner(run, torch.cuda.synchronize, peak_bytes)
+    return _runner(replay if graphed else eager, torch.cuda)
 
 
 def jax(name: str) -> Runner:

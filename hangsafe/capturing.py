@@ -49,11 +49,13 @@ class _Conditions:
         """The key already describes the `arguments`."""
         self.key = key
         self.gpu = run.gpu
+        self.room = run.gpu.queue().outside.pool.take_swing()
         described = {id(x) for x in arguments if _is_copied_in(x)}
         # Held weakly, to notice when the program has replaced a tensor or a module that the step uses.
         self._guards = [
             (weakref.ref(x), name, value) for x, name, value in run.guards.values() if id(x) not in described
         ]
+        self._tensors = [reference for reference, name, _ in self._guards if name == "_array"]
 
     def hold(self, key: Hashable) -> bool:
         if key != self.key:
@@ -68,7 +70,7 @@ class _Conditions:
         return True
 
     def lost_a_tensor(self) -> bool:
-        return any(name == "_array" and reference() is None for reference, name, _ in self._guards)
+        return any(tensor() is None for tensor in self._tensors)
 
 
 class _History:
@@ -143,13 +145,14 @@ class _Replay:
 
         with _recorded() as recorded:
             try:
-                with self.graph.capture():
+                with self.graph.capture(rehearsal.room):
                     outputs, self._structure = _outputs(run([stand_ins.get(id(leaf), leaf) for leaf in leaves]))
                     self._outputs = [x._array if isinstance(x, Tensor) else x for x in outputs]
             except BaseException:
                 for owner, attribute, previous in recorded.assigned.values():  # to results that were never computed
                     setattr(owner, attribute, previous)
                 raise
+        recorded.gpu = rehearsal.gpu
         self.conditions = _Conditions(rehearsal.key, recorded, stand_ins.values())
         self._actions = recorded.actions
         self._assignments = [(owner, key, getattr(owner, key)) for owner, key, _ in recorded.assigned.values()]

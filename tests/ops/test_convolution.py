@@ -33,6 +33,12 @@ CONVOLUTIONS = {
     "unbatched": ((3, 6, 5), (5, 3, 3, 3), {"padding": 1}),
     "empty-batch": ((0, 3, 6, 5), (5, 3, 3, 3), {"padding": 1}),
     "many-images": ((17, 16, 18, 18), (16, 16, 3, 3), {"padding": 1}),
+    "16to16-tall": ((2, 16, 19, 32), (16, 16, 3, 3), {"padding": 1}),
+    "32to32": ((3, 32, 11, 13), (32, 32, 3, 3), {"padding": 1}),
+    "64to64-wide": ((1, 64, 3, 22), (64, 64, 3, 3), {"padding": 1}),
+    "64to64-many-images": ((9, 64, 8, 8), (64, 64, 3, 3), {"padding": 1}),
+    "4to8-tall-window": ((2, 4, 15, 9), (8, 4, 7, 4), {"stride": (3, 2), "padding": (2, 1)}),
+    "3to8-stride-1": ((1, 3, 9, 40), (8, 3, 7, 7), {"padding": 3}),
     "large-image": ((1, 16, 135, 131), (8, 16, 3, 3), {"stride": 2, "padding": 1}),
 }
 
@@ -73,3 +79,17 @@ def test_conv2d_rounds_a_master_weight_under_autocast(device, half, channels):
 
     weight = Input((19, channels, 3, 3), dtype="float32", layout="channels_last")
     check(device, mixed, (2, channels, 6, 7), weight, reference=plain, dtypes=[half])
+
+
+@pytest.mark.parametrize("changed", [False, True])
+@pytest.mark.parametrize("shape", [(3, 16, 19, 15), (3, 32, 9, 16), (2, 64, 9, 7)], ids=str)
+def test_batch_norm_after_a_narrow_convolution(device, shape, changed):
+    """On a GPU the convolution leaves the sums that the norm needs, which must not be used once its result changes."""
+
+    def layer(m, x, w):
+        y = m.F.conv2d(x, w, padding=1)
+        if changed:
+            y[0] = 7
+        return m.F.batch_norm(y, None, None, training=True)
+
+    check(device, layer, shape, (shape[1], shape[1], 3, 3), grad=False, tf32=True, slack=2)

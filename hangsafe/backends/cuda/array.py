@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hangsafe.array import Array, Storage
 from hangsafe.dtypes import DType
@@ -13,7 +13,20 @@ if TYPE_CHECKING:
     from hangsafe.backends.cuda.stream import Queue, Stream
 
 
+class Moments(NamedTuple):
+    """Partial sums per channel that a convolution left of its result, for a batch norm to start from."""
+
+    sums: CudaArray
+    shape: Shape
+    strides: Shape
+    version: int
+
+    def describe(self, x: CudaArray) -> bool:
+        return not x.storage.exported and self[1:] == (x.shape, x.strides, x.storage.version)
+
+
 class CudaStorage(Storage):
+    moments: Moments | None = None
     readers: frozenset[Stream] = frozenset()  # the other streams that have read it since it was written
     rounded: Rounded | None = None
     exported = False  # another library may write it without our knowing
@@ -22,6 +35,7 @@ class CudaStorage(Storage):
     def __init__(self, memory: Any, stream: Queue) -> None:
         self.memory = memory  # keeps the block out of its pool
         self.stream = stream  # the last to write it
+        self.version = 0
 
 
 class CudaArray(Array):

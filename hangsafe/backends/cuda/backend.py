@@ -61,7 +61,6 @@ class CudaBackend:
         self.sharing = threading.RLock()  # for a storage's record of the streams that use it; never held in a wait
         self.rounding = threading.Lock()  # for refreshing 16-bit copies of weights
         self.around_sync: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext  # NCCL's
-        self.is_leaving = False
         self._idle: list[Stream] = []
         self._thread = _Thread()
         self._process = os.getpid()
@@ -73,6 +72,7 @@ class CudaBackend:
         step = recording.thread.recording
         if step is not None and step.gpu is not self:
             step.note_gpu(self)
+            self.queue().outside.pool.take_swing()  # so that the next is the step's own
         queue = self._thread.queue
         if queue is None:
             return self._borrow_stream()
@@ -112,7 +112,6 @@ class CudaBackend:
 
     def _leave(self) -> None:
         """Keeps the pools for good: freeing GPU memory waits for every kernel, and so could hang the exit."""
-        self.is_leaving = True
         leaving.keep_for_good([self, *self.memory.pools()])
         if os.getpid() == self._process:
             leaving.finish(list(self.streams))

@@ -11,7 +11,7 @@ from hangsafe import dtypes
 from hangsafe.backends.cuda import elementwise
 from hangsafe.backends.cuda.array import CudaArray
 from hangsafe.backends.cuda.elementwise import arranged, as_image, new_image
-from hangsafe.backends.cuda.kernel import THREADS, blocks_for, kernel
+from hangsafe.backends.cuda.kernel import THREADS, Kernel, blocks_for, kernel
 from hangsafe.backends.cuda.stream import SCRATCH_WORDS, Queue
 from hangsafe.backends.interface import NormGradients
 from hangsafe.dtypes import DType
@@ -21,42 +21,47 @@ if TYPE_CHECKING:
     from hangsafe.backends.cuda.backend import CudaBackend
 
 _FILE = "norm.cu"
-_UNROLL = 4  # as in the kernels
-_LANES = 8  # threads across a block: 128 bytes of each row
-# Blocks per multiprocessor. A reduction pays for each block with atomics.
-_REDUCING_BLOCKS, _MAPPING_BLOCKS = 2, 8
 
 
-class _Tiling(NamedTuple):
-    template: tuple[DType, int, int]  # T, V, LANES
+class _Pass(NamedTuple):
+    """How one of the kernels is spread over the GPU."""
+
+    lanes: int  # the most threads across a block; a reduction's must fit a warp
+    unroll: int  # rows that a thread has in flight
+    resident: int  # blocks for each multiprocessor
+
+
+_PASSES = {
+    "norm_statistics": _Pass(32, 8, 2),
+    "norm_apply": _Pass(256, 4, 8),
+    "norm_sums": _Pass(32, 4, 2),
+    "norm_input_gradient": _Pass(256, 4, 8),
+}
+
+
+class _Plan(NamedTuple):
+    kernel: Kernel
+    grid: tuple[int, int]
     rows: int
     channels: int
-    reducing: tuple[int, int]
-    mapping: tuple[int, int]
 
 
-@lru_cache(maxsize=1024)
-def _tiling(shape: Shape, dtype: DType, multiprocessors: int) -> _Tiling:
+@lru_cache(maxsize=4096)
+def _plan(name: str, shape: Shape, dtype: DType, multiprocessors: int, *flags: bool) -> _Plan:
+    most_lanes, unroll, resident = _PASSES[name]
     channels, rows = shape[1], shape[0] * shape[2] * shape[3]
     width = elementwise.pack_width(channels, dtype)
-    lanes = min(32 if width == 1 else _LANES, 1 << (max(channels // width, 1) - 1).bit_length())
+    lanes = min(most_lanes, 1 << (max(channels // width, 1) - 1).bit_length())
     columns = blocks_for(channels, lanes * width)
-    slabs = max(blocks_for(rows, THREADS // lanes * _UNROLL), 1)
-
-    def grid(per_multiprocessor: int) -> tuple[int, int]:
-        # As many rounds as the full grid would need, with the fewest blocks that do it, so that none is left over.
-        rounds = blocks_for(slabs, max(per_multiprocessor * multiprocessors // max(columns, 1), 1))
-        return columns, blocks_for(slabs, rounds)
-
-    return _Tiling((dtype, width, lanes), rows, channels, grid(_REDUCING_BLOCKS), grid(_MAPPING_BLOCKS))
+    slabs = max(blocks_for(rows, THREADS // lanes * unroll), 1)
+    # As many rounds as the full grid would need, with the fewest blocks that do it, so that none is left over.
+    rounds = blocks_for(slabs, max(resident * multiprocessors // max(columns, 1), 1))
+    launch = kernel(_FILE, name, dtype, width, lanes, unroll, *flags)
+    return _Plan(launch, (columns, blocks_for(slabs, rounds)), rows, channels)
 
 
-def _tile(queue: Queue, x: CudaArray) -> _Tiling:
-    return _tiling(x.shape, x.dtype, queue.gpu.multiprocessors)
-
-
-def _scratch(queue: Queue, tiling: _Tiling) -> CudaArray | int:
-    words = tiling.reducing[0] + 2 * tiling.channels
+def _scratch(queue: Queue, plan: _Plan) -> CudaArray | int:
+    words = plan.grid[0] + 2 * plan.channels
     if words <= SCRATCH_WORDS:
         return queue.outside.scratch
     return elementwise.copy(queue, 0, queue.empty((words,), dtypes.float64))
@@ -93,12 +98,16 @@ def batch_norm_statistics(
         momentum = -1.0 if batches else 0.0
         if batches:
             elementwise.apply(queue, "add", (batches, 1), batches.dtype, batches)
-    tiling = _tile(queue, x)
-    arrays = as_image(queue, x), weight, bias, means, variances, batches, statistics, _scratch(queue, tiling)
-    launch = kernel(_FILE, "norm_statistics", *tiling.template)
-    launch(queue, "batch_norm", tiling.reducing, *arrays, tiling.rows, channels, momentum, eps)
+    plan = _plan("norm_statistics", x.shape, x.dtype, queue.gpu.multiprocessors)
+    arrays, options = (weight, bias, means, variances, batches, statistics), (plan.rows, channels, momentum, eps)
+    moments = x.storage.moments
+    if moments is not None and moments.describe(x):
+        launch = kernel(_FILE, "norm_from_moments", working)
+        launch(queue, "batch_norm", (channels // 4, 1), moments.sums, *arrays, moments.sums.shape[0], *options)
+    else:
+        plan.kernel(queue, "batch_norm", plan.grid, as_image(queue, x), *arrays, _scratch(queue, plan), *options)
     for stored, updated in ((mean, means), (variance, variances)):
-        if updated is not None and updated.storage is not stored.storage:
+        if stored is not None and updated is not None and updated.storage is not stored.storage:
             elementwise.copy(queue, updated, stored)
     return statistics
 
@@ -107,14 +116,12 @@ def batch_norm_apply(
     backend: CudaBackend, x: CudaArray, statistics: CudaArray, skip: CudaArray | None, relu: bool, need_mask: bool
 ) -> tuple[CudaArray, CudaArray | None]:
     queue = backend.queue()
-    tiling = _tile(queue, x)
-    out = new_image(queue, x.shape, x.dtype)
-    mask = None
+    launch, grid, rows, channels = _plan("norm_apply", x.shape, x.dtype, queue.gpu.multiprocessors, bool(skip), relu)
+    out, mask = new_image(queue, x.shape, x.dtype), None
     if relu and need_mask:
-        mask = queue.empty((tiling.rows, tiling.channels // tiling.template[1]), dtypes.uint8)
-    arrays = as_image(queue, x), skip and as_image(queue, skip), statistics, out, mask
-    launch = kernel(_FILE, "norm_apply", *tiling.template, skip is not None, relu)
-    launch(queue, "batch_norm", tiling.mapping, *arrays, tiling.rows, tiling.channels)
+        mask = queue.empty((rows, channels // elementwise.pack_width(channels, x.dtype)), dtypes.uint8)
+    skip = skip and as_image(queue, skip)
+    launch(queue, "batch_norm", grid, as_image(queue, x), skip, statistics, out, mask, rows, channels)
     return out, mask
 
 
@@ -127,14 +134,13 @@ def batch_norm_sums(
     need_output: bool,
 ) -> NormGradients:
     queue = backend.queue()
-    tiling = _tile(queue, x)
     grad = as_image(queue, grads[0])
     more = as_image(queue, grads[1]) if len(grads) > 1 else None
+    plan = _plan("norm_sums", x.shape, x.dtype, queue.gpu.multiprocessors, bool(more), bool(mask))
     combined = new_image(queue, x.shape, x.dtype) if more or (mask and need_output) else None
-    weight, bias = queue.empty((tiling.channels,), statistics.dtype), queue.empty((tiling.channels,), statistics.dtype)
-    arrays = grad, more, mask, as_image(queue, x), statistics, combined, weight, bias, _scratch(queue, tiling)
-    launch = kernel(_FILE, "norm_sums", *tiling.template, more is not None, mask is not None)
-    launch(queue, "batch_norm backward", tiling.reducing, *arrays, tiling.rows, tiling.channels)
+    weight, bias = queue.empty((plan.channels,), statistics.dtype), queue.empty((plan.channels,), statistics.dtype)
+    arrays = grad, more, mask, as_image(queue, x), statistics, combined, weight, bias, _scratch(queue, plan)
+    plan.kernel(queue, "batch_norm backward", plan.grid, *arrays, plan.rows, plan.channels)
     return NormGradients(combined, None, weight, bias) if combined else NormGradients(grad, mask, weight, bias)
 
 
@@ -142,12 +148,9 @@ def batch_norm_input_gradient(
     backend: CudaBackend, sums: Any, x: CudaArray, statistics: CudaArray, count: int | None
 ) -> CudaArray:
     queue = backend.queue()
-    tiling = _tile(queue, x)
+    plan = _plan("norm_input_gradient", x.shape, x.dtype, queue.gpu.multiprocessors, bool(sums.mask))
     out = new_image(queue, x.shape, x.dtype)
     totals = arranged(queue, sums.weight, (1,)), arranged(queue, sums.bias, (1,))
     arrays = as_image(queue, sums.output), sums.mask, as_image(queue, x), statistics, *totals, out
-    launch = kernel(_FILE, "norm_input_gradient", *tiling.template, sums.mask is not None)
-    launch(
-        queue, "batch_norm backward", tiling.mapping, *arrays, tiling.rows, tiling.channels, 1 / count if count else 0
-    )
+    plan.kernel(queue, "batch_norm backward", plan.grid, *arrays, plan.rows, plan.channels, 1 / count if count else 0)
     return out

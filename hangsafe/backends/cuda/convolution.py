@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import struct
 from typing import TYPE_CHECKING
 
 from hangsafe import dtypes
-from hangsafe.backends.cuda import cudnn_plans, elementwise, rounded
+from hangsafe.backends.cuda import cudnn_plans, elementwise, narrow_conv, rounded, unfolding
 from hangsafe.backends.cuda.array import CudaArray
 from hangsafe.backends.cuda.cudnn_plans import Problem
 from hangsafe.backends.cuda.elementwise import as_image, new_image
@@ -19,6 +20,8 @@ from hangsafe.layout import Shape
 
 if TYPE_CHECKING:
     from hangsafe.backends.cuda.backend import CudaBackend
+
+_LARGEST_BRANCH = 1 << 25  # elements
 
 
 def _solve(
@@ -50,24 +53,41 @@ def _solve(
 
 def conv2d(backend: CudaBackend, x: CudaArray, weight: CudaArray, conv: Convolution, shape: Shape) -> CudaArray:
     queue = backend.queue()
+    x, weight = as_image(queue, x), rounded.as_filter(queue, weight, x.dtype)
+    if narrow := narrow_conv.plan_for(x.shape, weight.shape, conv, x.dtype, queue.gpu.architecture):
+        return narrow_conv.forward(queue, narrow, x, weight)
+    if plan := unfolding.plan_for(weight.shape, conv, x.dtype):
+        x, weight, conv = plan.image(queue, x, shape), plan.filter(queue, weight), unfolding.UNFOLDED
     out = new_image(queue, shape, x.dtype)
-    return _solve(queue, out, as_image(queue, x), rounded.as_filter(queue, weight, x.dtype), out, conv)
+    return _solve(queue, out, x, weight, out, conv)
 
 
 def conv2d_input_gradient(
     backend: CudaBackend, grad: CudaArray, weight: CudaArray, conv: Convolution, shape: Shape
 ) -> CudaArray:
     queue = backend.queue()
+    grad, weight = as_image(queue, grad), rounded.as_filter(queue, weight, grad.dtype)
+    if narrow := narrow_conv.plan_for(shape, weight.shape, conv, grad.dtype, queue.gpu.architecture):
+        return narrow_conv.input_gradient(queue, narrow, grad, weight)
     out = new_image(queue, shape, grad.dtype)
-    return _solve(queue, out, out, rounded.as_filter(queue, weight, grad.dtype), as_image(queue, grad), conv)
+    return _solve(queue, out, out, weight, grad, conv)
 
 
 def conv2d_weight_gradient(
     backend: CudaBackend, grad: CudaArray, x: CudaArray, conv: Convolution, shape: Shape, dtype: DType
 ) -> CudaArray:
     queue = backend.queue()
-    # Nothing needs this result before the optimizer does, so it can fill the gaps in the chain of input gradients.
-    with queue.branch():
+    # Nothing needs this result before the optimizer does, so it can fill the gaps between other small kernels.
+    # Large ones leave no gaps, and a branch would only keep their memory for longer.
+    is_small = math.prod(x.shape) + math.prod(grad.shape) < _LARGEST_BRANCH
+    with queue.branch() if is_small else contextlib.nullcontext():
+        grad, x = as_image(queue, grad), as_image(queue, x)
+        if narrow := narrow_conv.plan_for(x.shape, shape, conv, x.dtype, queue.gpu.architecture):
+            return narrow_conv.weight_gradient(queue, narrow, grad, x, dtype)
+        if plan := unfolding.plan_for(shape, conv, x.dtype):
+            out = new_image(queue, plan.filter_shape, x.dtype)
+            _solve(queue, out, plan.image(queue, x, grad.shape), out, grad, unfolding.UNFOLDED)
+            return plan.fold_filter(queue, out, dtype)
         out = new_image(queue, shape, x.dtype)
-        _solve(queue, out, as_image(queue, x), out, as_image(queue, grad), conv)
+        _solve(queue, out, x, out, grad, conv)
         return elementwise.arranged(queue, out, out.strides, dtype)

@@ -61,6 +61,18 @@ class _Owned:
             self._destroy(self.handle)
 
 
+class _Block:
+    """Memory from the driver. Freeing it waits for every running kernel, wherever its last user happens to die."""
+
+    def __init__(self, memory: Any) -> None:
+        self._memory = memory
+        self._wait = _native.driver_wait
+
+    def __del__(self) -> None:
+        with self._wait("cudaFree"):
+            del self._memory
+
+
 class Gpu:
     """One device. Streams are named by their integer handles."""
 
@@ -108,7 +120,8 @@ class Gpu:
 
         def allocate(size: int) -> Any:
             with _native.driver_wait("cudaMalloc"):
-                block = cuda.MemoryPointer(cuda.Memory(size), 0)
+                memory = cuda.Memory(size)
+            block = cuda.MemoryPointer(cuda.UnownedMemory(memory.ptr, size, _Block(memory), self.index), 0)
             on_growth(block)
             return block
 
@@ -140,7 +153,7 @@ class Gpu:
         with _native.driver_wait("module load"):
             call("cuModuleLoadData", byref(module), cubin)
             call("cuModuleGetFunction", byref(function), module, name)
-        if shared_bytes:
+        if shared_bytes:  # more than 48 KB has to be asked for
             call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED, shared_bytes)
         return function
 

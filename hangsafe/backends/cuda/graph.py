@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 # More branches in flight overlap better, but each keeps its inputs from being freed.
 _OPEN_BRANCHES = 2
-_LARGE_CACHE = 1 << 30
+_LARGE_CACHE = 128 << 20
 
 
 class _Branch(NamedTuple):
@@ -56,12 +56,17 @@ class Graph(Queue):
         self._made: list[weakref.ref[CudaStorage]] = []
         self._reads: dict[weakref.ref[CudaStorage], Any] = {}
         self._writes: dict[weakref.ref[CudaStorage], Any] = {}
+        self._lost: list[object] = []
         self._left_fresh: list[rounded.Master] = []
 
     @contextlib.contextmanager
-    def capture(self) -> Iterator[None]:
+    def capture(self, room: int) -> Iterator[None]:
+        """`room` is how many bytes of large arrays the step is expected to have at once."""
         if self.backend.memory.cached() > _LARGE_CACHE:
             self.backend.memory.release()  # the uncaptured run's memory, which this pool cannot use
+        # Neighbours within one block merge when they are freed, which saves a tenth of a ResNet-50's memory.
+        with contextlib.suppress(self.gpu.out_of_memory):
+            self._pool.malloc(room)
         for open_handle in self.outside.lane.libraries:  # opening one makes calls that a capture does not allow
             self.library(open_handle, self._main)
             self.library(open_handle, self._side)
@@ -80,6 +85,8 @@ class Graph(Queue):
                 storage.stream = self.outside
         with _native.work("building a CUDA graph"):
             self._executable = self.gpu.end_capture(self._main.handle)
+        for reference in self._writes:  # a write is ordered after all that a read is
+            self._reads.pop(reference, None)
         self._left_fresh = [master for master in self._masters.values() if master.is_fresh()]
         self._distrust_copies()
 
@@ -98,7 +105,7 @@ class Graph(Queue):
 
     def is_current(self) -> bool:
         """Whether every tensor from outside the step that the graph uses is still in the program's hands."""
-        return all(reference() is not None for uses in (self._reads, self._writes) for reference in uses)
+        return not self._lost
 
     def writes_to(self, array: CudaArray) -> bool:
         return weakref.ref(array.storage) in self._writes
@@ -109,10 +116,7 @@ class Graph(Queue):
             master.freshen(stream)
         if self._random_base is not None:
             control.set_integers(stream, self._random_base, self.backend.generator.reserve(self._draws))
-        for storage in _alive(self._reads):
-            stream.before_read(storage)
-        for storage in _alive([*self._writes, *self._made]):
-            stream.before_write(storage)
+        stream.before_replay(_alive(self._reads), _alive([*self._writes, *self._made]))
         sequence = stream.mark(f"replay of {self.name}")
         for action in self.on_replay:
             action(sequence)
@@ -153,7 +157,7 @@ class Graph(Queue):
     def before_read(self, storage: CudaStorage) -> None:
         storage.before_read()
         if storage.stream is not self:
-            self._reads[weakref.ref(storage)] = storage.memory
+            self._reads[weakref.ref(storage, self._lost.append)] = storage.memory
         if self.lane is self._side:
             self._branches[-1].reads.add(storage)
         elif any(storage in branch.writes for branch in self._branches):
@@ -162,7 +166,7 @@ class Graph(Queue):
     def before_write(self, storage: CudaStorage) -> None:
         storage.before_write()
         if storage.stream is not self:
-            self._writes[weakref.ref(storage)] = storage.memory
+            self._writes[weakref.ref(storage, self._lost.append)] = storage.memory
         if self.lane is self._side:
             self._branches[-1].writes.add(storage)
         elif any(storage in branch.reads or storage in branch.writes for branch in self._branches):
@@ -202,12 +206,6 @@ class Graph(Queue):
         value = (_native.label(op) << 32 if op else 0) | self.launched
         self.gpu.write_word(self.lane.handle, self.outside.markers + GRAPH_PROGRESS * WORD, value)
         return self.launched
-
-    def __del__(self) -> None:
-        if not self.backend.is_leaving:
-            with _native.driver_wait("cudaFree"):
-                self._executable = None
-                del self._pool
 
 
 def _alive(references: Any) -> list[CudaStorage]:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from hangsafe import dtypes
 from hangsafe.backends.cuda.array import CudaArray
-from hangsafe.backends.cuda.elementwise import arranged, as_image, new_image
+from hangsafe.backends.cuda.elementwise import arranged, as_image, new_image, pack_width
 from hangsafe.backends.cuda.kernel import THREADS, blocks_for, kernel
 from hangsafe.backends.interface import LossReduction
 from hangsafe.layout import row_major
@@ -57,7 +57,8 @@ def cross_entropy_backward(backend: CudaBackend, grad: CudaArray, saved: _Saved)
     queue, logits = backend.queue(), saved.arrays[0]
     grad = arranged(queue, grad, row_major(grad.shape), dtypes.working(logits.dtype))
     out, count = new_image(queue, logits.shape, logits.dtype), math.prod(logits.shape)
+    width = pack_width(count, logits.dtype)
     options = logits.shape[1], saved.ignore_index, saved.smoothing, saved.per_row
-    launch = kernel("loss.cu", "cross_entropy_backward", logits.dtype)
-    launch(queue, "cross_entropy backward", (blocks_for(count), 1), grad, *saved.arrays, out, count, *options)
+    launch = kernel("loss.cu", "cross_entropy_backward", logits.dtype, width)
+    launch(queue, "cross_entropy backward", (blocks_for(count // width), 1), grad, *saved.arrays, out, count, *options)
     return out

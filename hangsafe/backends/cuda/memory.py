@@ -6,10 +6,10 @@ import gc
 import weakref
 from typing import TYPE_CHECKING, Any
 
-from hangsafe import _native
-
 if TYPE_CHECKING:
     from hangsafe.backends.cuda.backend import CudaBackend
+
+_LARGE = 16 << 20
 
 
 class OutOfMemoryError(RuntimeError):
@@ -28,8 +28,22 @@ class Pool:
             memory.peak = max(memory.peak, memory.reserved())
 
         self.keeps_blocks = keeps_blocks
-        self.cupy_pool = memory.backend.gpu.new_pool(on_growth)
-        self.malloc = self.cupy_pool.malloc
+        self._high_water = 0
+        # Weights and optimizer state live long. Cut out of an activation's block, each would keep all of that.
+        self.parts = self._small, self._large = [memory.backend.gpu.new_pool(on_growth) for _ in range(2)]
+
+    def malloc(self, size: int) -> Any:
+        if size < _LARGE:
+            return self._small.malloc(size)
+        memory = self._large.malloc(size)
+        self._high_water = max(self._high_water, self._large.used_bytes())
+        return memory
+
+    def take_swing(self) -> int:
+        """How far above the present the bytes in large arrays have been, since this was last asked."""
+        used = self._large.used_bytes()
+        swing, self._high_water = self._high_water - used, used
+        return max(swing, 0)
 
 
 class Memory:
@@ -46,23 +60,24 @@ class Memory:
     def pools(self) -> list[Pool]:
         return [pool for reference in list(self._pools) if (pool := reference()) is not None]
 
+    def _parts(self, releasable: bool = False) -> list[Any]:
+        return [part for pool in self.pools() if not (releasable and pool.keeps_blocks) for part in pool.parts]
+
     def reserved(self) -> int:
-        return sum(pool.cupy_pool.total_bytes() for pool in self.pools())
+        return sum(part.total_bytes() for part in self._parts())
 
     def allocated(self) -> int:
-        return sum(pool.cupy_pool.used_bytes() for pool in self.pools())
+        return sum(part.used_bytes() for part in self._parts())
 
     def cached(self) -> int:
         """What `release` may be able to give back."""
-        return sum(pool.cupy_pool.free_bytes() for pool in self.pools() if not pool.keeps_blocks)
+        return sum(part.free_bytes() for part in self._parts(releasable=True))
 
     def release(self) -> None:
         for stream in list(self.backend.streams):
             stream.release_finished()
-        with _native.driver_wait("cudaFree"):
-            for pool in self.pools():
-                if not pool.keeps_blocks:
-                    pool.cupy_pool.free_all_blocks()
+        for part in self._parts(releasable=True):
+            part.free_all_blocks()
 
     def allocate_after_release(self, pool: Pool, size: int) -> Any:
         gc.collect()

@@ -42,11 +42,11 @@ def reduce(
         working = dtypes.working(dtype) if dtype.is_floating_point else dtypes.int64
     else:
         working = dtypes.working(x.dtype)
-    _reduce_middle(queue, op, x, out, working, math.prod(x.shape[axis] for axis in axes), inner, scale)
+    reduce_middle(queue, op, x, out, working, math.prod(x.shape[axis] for axis in axes), inner, scale)
     return out
 
 
-def _reduce_middle(
+def reduce_middle(
     queue: Queue, op: Reduction, x: CudaArray, out: CudaArray, working: DType, length: int, inner: int, scale: float
 ) -> None:
     outputs = math.prod(out.shape)
@@ -64,4 +64,4 @@ def _reduce_middle(
     partial = queue.empty((slices, outputs), working)
     launch = kernel("reduce.cu", "reduce", f"reduce_{op}", working, x.dtype, working)
     launch(queue, op, (blocks, slices), x, partial, outputs, length, inner, lanes, 1.0)
-    _reduce_middle(queue, op, partial, out, working, slices, outputs, scale)
+    reduce_middle(queue, op, partial, out, working, slices, outputs, scale)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import struct
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import lru_cache
@@ -15,7 +14,8 @@ from hangsafe import dtypes
 from hangsafe.backends.cuda import transfer
 from hangsafe.backends.cuda.array import CudaArray
 from hangsafe.backends.cuda.elementwise import as_image, new_image, pack_width
-from hangsafe.backends.cuda.kernel import THREADS, blocks_for, kernel
+from hangsafe.backends.cuda.kernel import blocks_for, kernel
+from hangsafe.backends.cuda.stream import Queue
 from hangsafe.backends.interface import Resize, Window
 from hangsafe.backends.windows import Link, pool_links, resize_links
 from hangsafe.dtypes import DType
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from hangsafe.backends.cuda.backend import CudaBackend
 
 _Links = Callable[..., Iterable[Link]]
-_LANES = 8
 
 
 @lru_cache(maxsize=512)
@@ -49,18 +48,23 @@ def _resample(
     queue, backward = backend.queue(), op.endswith("backward")
     inputs, outputs = (shape, x.shape) if backward else (x.shape, shape)
     down, across = (
-        queue.keep(_table(backend, links, how, inputs[axis], outputs[axis], backward, dtypes.working(x.dtype)))
+        (axis, queue.keep(_table(backend, links, how, inputs[axis], outputs[axis], backward, dtypes.working(x.dtype))))
         for axis, how in enumerate(hows, 2)
     )
-    width = pack_width(shape[1], x.dtype)
-    count = math.prod(shape) // width
-    is_sparse = count < 4 * THREADS * queue.gpu.multiprocessors and down.shape[1] - 2 >= _LANES
-    lanes = _LANES if is_sparse else 1
-    out = new_image(queue, shape, x.dtype)
-    sampling = struct.pack("6i", *x.shape[2:], *shape[2:], down.shape[1], across.shape[1])
-    launch = kernel("resample.cu", "resample", x.dtype, width, lanes)
-    grid = blocks_for(count, THREADS // lanes), 1
-    launch(queue, op, grid, as_image(queue, x), down, across, out, count, shape[1], sampling)
+    # The pass down has whole rows to vectorise over, whatever the channels, so it takes the larger image.
+    first, second = (down, across) if shape[2] < x.shape[2] else (across, down)
+    halfway = _along(queue, op, as_image(queue, x), *first, dtypes.working(x.dtype))
+    return _along(queue, op, halfway, *second, x.dtype)
+
+
+def _along(queue: Queue, op: str, x: CudaArray, axis: int, table: CudaArray, dtype: DType) -> CudaArray:
+    size, pitch = table.shape
+    out = new_image(queue, (*x.shape[:axis], size, *x.shape[axis + 1 :]), dtype)
+    inner = x.shape[1] * (x.shape[3] if axis == 2 else 1)
+    width = pack_width(inner, x.dtype if x.dtype.itemsize < dtype.itemsize else dtype)
+    count = math.prod(out.shape) // width
+    launch = kernel("resample.cu", "resample", x.dtype, dtype, width)
+    launch(queue, op, (blocks_for(count), 1), x, table, out, count, inner // width, x.shape[axis], size, pitch)
     return out
 
 

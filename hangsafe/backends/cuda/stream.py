@@ -209,6 +209,31 @@ class Stream(Queue):
                 self.follow(reader)
             storage.readers = frozenset()
 
+    # A step makes thousands of these calls, so the usual case, a storage that is this stream's alone, is spelled out.
+
+    def read(self, array: CudaArray) -> int:
+        storage = array.storage
+        if storage.stream is not self or storage.var is not None:
+            self.before_read(storage)
+        return array.pointer
+
+    def write(self, array: CudaArray) -> int:
+        storage = array.storage
+        if storage.stream is not self or storage.var is not None or storage.readers or storage.on_overwrite:
+            self.before_write(storage)
+        else:
+            storage.version += 1
+        return array.pointer
+
+    def before_replay(self, reads: list[CudaStorage], writes: list[CudaStorage]) -> None:
+        for storage in reads:
+            self.before_read(storage)
+        for storage in writes:
+            if storage.stream is not self or storage.var is not None or storage.readers or storage.on_overwrite:
+                self.before_write(storage)
+            else:
+                storage.version += 1
+
     def _borrow(self, storage: CudaStorage) -> None:
         self.follow(storage.stream.outside)
         self.lend(storage)
@@ -239,9 +264,10 @@ class Stream(Queue):
         assert kernel.layout
         sequence = self.node.next()
         if self.marks_kernels:
+            label = _native.label(op)
             values[0] = self.markers
-            values[1] = _native.label(op) << 32 | sequence
-            with _native.driver_wait("kernel launch"):
+            values[1] = label << 32 | sequence
+            with _native.driver_wait("kernel launch", label):
                 self.launcher(
                     function, grid, kernel.threads, kernel.shared_bytes, self.lane.handle, kernel.layout, values
                 )

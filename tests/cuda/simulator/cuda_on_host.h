@@ -74,6 +74,46 @@ T __shfl_xor_sync(unsigned, T value, int mask) {
   return other;
 }
 
+inline void* dynamic_shared_memory() {
+  alignas(16) static char memory[100 << 10];
+  return memory;
+}
+inline void copy_async(void* to, const void* from, bool real) {
+  real ? __builtin_memcpy(to, from, 16) : __builtin_memset(to, 0, 16);
+}
+inline void wait_for_copies() { __syncthreads(); }
+
+// The layouts of both are those in the PTX manual, under "Warp Level Matrix Multiply-Accumulate Instructions".
+template <bool TRANSPOSED>
+void load_matrices(unsigned (&to)[4], const void* row) {
+  static const unsigned short* rows[MOST_THREADS];
+  rows[threadIdx.x] = static_cast<const unsigned short*>(row);
+  __syncthreads();
+  int group = threadIdx.x % 32 / 4, pair = threadIdx.x % 4 * 2;
+  for (int i = 0; i < 4; ++i) {
+    const unsigned short** matrix = rows + threadIdx.x / 32 * 32 + i * 8;
+    to[i] = TRANSPOSED ? matrix[pair][group] | matrix[pair + 1][group] << 16
+                       : matrix[group][pair] | matrix[group][pair + 1] << 16;
+  }
+  __syncthreads();
+}
+
+template <bool BFLOAT>
+void multiply_add(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+  static float left[MOST_THREADS / 32][16][16], right[MOST_THREADS / 32][16][8];
+  auto value = [](unsigned word, int half) {
+    return BFLOAT ? __uint_as_float(word >> 16 * half << 16) : half_to_float(word >> 16 * half);
+  };
+  int warp = threadIdx.x / 32, group = threadIdx.x % 32 / 4, pair = threadIdx.x % 4 * 2;
+  for (int i = 0; i < 8; ++i) left[warp][group + i / 2 % 2 * 8][pair + i % 2 + i / 4 * 8] = value(a[i / 2], i % 2);
+  for (int i = 0; i < 4; ++i) right[warp][pair + i % 2 + i / 2 * 8][group] = value(i / 2 ? b1 : b0, i % 2);
+  __syncthreads();
+  for (int i = 0; i < 4; ++i) {
+    for (int k = 0; k < 16; ++k) sums[i] += left[warp][group + i / 2 * 8][k] * right[warp][k][pair + i % 2];
+  }
+  __syncthreads();
+}
+
 static void fiber() {
   for (;;) {
     body();

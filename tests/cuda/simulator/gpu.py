@@ -88,7 +88,7 @@ class Work:
 
 class SimulatedGpu:
     all_memory = []  # noqa: RUF012
-    name, architecture, multiprocessors, is_only_gpu, out_of_memory = "simulator", 75, 2, True, MemoryError
+    name, architecture, multiprocessors, is_only_gpu, out_of_memory = "simulator", 80, 2, True, MemoryError
 
     def __init__(self, index):
         self.index = index

@@ -136,9 +136,10 @@ __device__ inline bool is_last_block(double* ticket, unsigned blocks) {
   return last;
 }
 
-// Reads a total that blocks added to, and leaves it at zero for the next kernel.
-__device__ inline double take_total(double* total) {
-  double value = *static_cast<volatile double*>(total);
-  *total = 0;
-  return value;
+// Reads two totals, `apart` words apart, that blocks added to, and leaves them at zero for the next kernel.
+__device__ inline Pack<double, 2> take_totals(volatile double* first, int apart) {
+  Pack<double, 2> totals = {{first[0], first[apart]}};
+  first[0] = 0;
+  first[apart] = 0;
+  return totals;
 }

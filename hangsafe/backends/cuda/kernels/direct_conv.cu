@@ -16,8 +16,12 @@ __global__ void direct_conv(Mark mark, T* image, T* filter, T* output, int64 cou
   int64 index = thread_index(), rest = index;
   if (index >= count) return;
   int depth = g.channels / g.groups, per_group = g.filters / g.groups;
-  auto image_at = [&](int64 n, int y, int x, int c) { return C(image[((n * g.height + y) * g.width + x) * g.channels + c]); };
-  auto filter_at = [&](int64 k, int r, int s, int c) { return C(filter[((k * g.rows + r) * g.columns + s) * depth + c]); };
+  auto image_at = [&](int64 n, int y, int x, int c) {
+    return C(image[((n * g.height + y) * g.width + x) * g.channels + c]);
+  };
+  auto filter_at = [&](int64 k, int r, int s, int c) {
+    return C(filter[((k * g.rows + r) * g.columns + s) * depth + c]);
+  };
   auto output_at = [&](int64 n, int p, int q, int k) {
     return C(output[((n * g.out_height + p) * g.out_width + q) * g.filters + k]);
   };

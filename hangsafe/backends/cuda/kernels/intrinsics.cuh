@@ -38,3 +38,56 @@ __device__ inline unsigned long long nanoseconds() {
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
   return now;
 }
+
+__device__ inline void* dynamic_shared_memory() {
+  extern __shared__ __align__(16) char memory[];
+  return memory;
+}
+
+// The rest needs Ampere or later, and is launched only there.
+#if __CUDA_ARCH__ >= 800
+#define AMPERE_ASM(...) asm volatile(__VA_ARGS__)
+#else
+#define AMPERE_ASM(...) __trap()
+#endif
+
+// Starts to copy 16 bytes into shared memory, or zeros unless `real`.
+__device__ inline void copy_async(void* to, const void* from, bool real) {
+  AMPERE_ASM("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(unsigned(__cvta_generic_to_shared(to))), "l"(from),
+             "r"(real ? 16 : 0) : "memory");
+}
+
+__device__ inline void wait_for_copies() {
+  AMPERE_ASM("cp.async.wait_all;" ::: "memory");
+  __syncthreads();
+}
+
+// Four 8 x 8 matrices of 16-bit values. Lane i gives the address of row i % 8 of matrix i / 8.
+template <bool TRANSPOSED>
+__device__ inline void load_matrices(unsigned (&to)[4], const void* row) {
+  if constexpr (TRANSPOSED) {
+    AMPERE_ASM("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(unsigned(__cvta_generic_to_shared(row))) : "memory");
+  } else {
+    AMPERE_ASM("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(unsigned(__cvta_generic_to_shared(row))) : "memory");
+  }
+}
+
+// sums (16 x 8) += a (16 x 16) * b (16 x 8), on the tensor cores.
+template <bool BFLOAT>
+__device__ inline void multiply_add(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+#define MMA(type)                                                                                   \
+  AMPERE_ASM("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                         \
+             "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                      \
+             : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                           \
+             : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (BFLOAT) {
+    MMA("bf16");
+  } else {
+    MMA("f16");
+  }
+#undef MMA
+}

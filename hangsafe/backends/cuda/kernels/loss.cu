@@ -55,31 +55,40 @@ __global__ void cross_entropy(Mark mark, const T* logits, const int64* target, c
     atomicAdd(scratch + 2, weight_sum);
   }
   if (!is_last_block(scratch, gridDim.x) || threadIdx.x != 0) return;
-  loss_sum = take_total(scratch + 1);
-  weight_sum = take_total(scratch + 2);
-  totals[0] = mean ? weight_sum : 1;
-  if (reduced) *reduced = mean ? loss_sum / weight_sum : loss_sum;
+  Pack<double, 2> sums = take_totals(scratch + 1, 1);
+  totals[0] = mean ? sums[1] : 1;
+  if (reduced) *reduced = mean ? sums[0] / sums[1] : sums[0];
 }
 
-// `grad_step` is 1 for a gradient per row, and 0 for a reduced loss.
-template <class T>
+// A thread does V neighbours, which may lie in several rows. `grad_step` is 1 for a gradient per row, and 0 for a
+// reduced loss.
+template <class T, int V>
 __global__ void cross_entropy_backward(Mark mark, const Working<T>* grad, const T* logits, const int64* target,
                                        const Working<T>* weight, const Working<T>* log_sums, const Working<T>* totals,
                                        T* out, int64 count, int classes, int64 ignored, double smoothing,
                                        int grad_step) {
   begin(mark);
   using C = Working<T>;
-  int64 index = thread_index(), row = index;
+  int64 index = thread_index() * V, row = index;
   if (index >= count) return;
-  int c = peel(row, classes);
-  int64 label = target[row];
-  C slope = 0;
-  if (label != ignored && label >= 0 && label < classes) {
-    Pack<C, 2> log_sum = load<2>(log_sums + 2 * row);
-    C probability = exp(C(logits[index]) - log_sum[0] - log_sum[1]);
-    slope = C(1 - smoothing) * (weight ? weight[label] : 1) * (probability - (c == label));
-    if (smoothing > 0) slope += C(smoothing) / classes * (totals[1] * probability - (weight ? weight[c] : 1));
-    slope *= grad[row * grad_step] / totals[0];
+  int c = peel(row, classes), label;
+  C on_label, on_all, all_weights = totals[1], share = 1 / totals[0];
+  Pack<C, 2> log_sum;
+  Pack<T, V> values = load<V>(logits + index);
+#pragma unroll
+  for (int i = 0; i < V; ++i) {
+    if (i == 0 || c == 0) {
+      int64 given = target[row];
+      label = given != ignored && given >= 0 && given < classes ? given : -1;
+      log_sum = load<2>(log_sums + 2 * row);
+      C upstream = grad[row * grad_step] * share;
+      on_label = C(1 - smoothing) * (weight && label >= 0 ? weight[label] : 1) * upstream;
+      on_all = C(smoothing) / classes * upstream;
+    }
+    C probability = exp(C(values[i]) - log_sum[0] - log_sum[1]);
+    C slope = on_label * (probability - (c == label)) + on_all * (all_weights * probability - (weight ? weight[c] : 1));
+    values[i] = T(label < 0 ? C(0) : slope);
+    if (++c == classes) c = 0, ++row;
   }
-  out[index] = T(slope);
+  store(out + index, values);
 }

@@ -6,9 +6,8 @@
 #include "common.cuh"
 
 constexpr int THREADS = 256;
-constexpr int UNROLL = 4;
 
-template <int V, int LANES>
+template <int V, int LANES, int UNROLL>
 struct Place {
   static constexpr int HEIGHT = THREADS / LANES;
   int channel;
@@ -45,25 +44,57 @@ __device__ inline bool add_to_totals(C (&sums)[2][V], double* scratch, int chann
   return is_last_block(scratch + blockIdx.x, gridDim.y);
 }
 
+// One channel's parameters. They are read before the sums are known, since a kernel's last few loads are all latency.
 template <class C>
-__device__ inline void write_statistics(C* statistics, int channels, int channel, C mean, C variance, C eps,
-                                        const C* weight, const C* bias) {
-  C inverse_std = 1 / sqrt(variance + eps);
-  statistics[channel] = mean;
-  statistics[channels + channel] = inverse_std;
-  statistics[2 * channels + channel] = weight ? weight[channel] * inverse_std : inverse_std;
-  statistics[3 * channels + channel] = bias ? bias[channel] : 0;
+struct Channel {
+  C weight, bias, running_mean, running_var, share;
+
+  // A negative `momentum` asks for the plain average over `batches`, which the caller has then already advanced.
+  __device__ Channel(int at, const C* weights, const C* biases, const C* means, const C* variances,
+                     const int64* batches, double momentum)
+      : weight(weights ? weights[at] : 1),
+        bias(biases ? biases[at] : 0),
+        running_mean(means ? means[at] : 0),
+        running_var(means ? variances[at] : 0),
+        share(momentum < 0 ? 1 / C(*batches) : C(momentum)) {}
+
+  __device__ void write_statistics(C* to, int channels, C mean, C variance, C eps) const {
+    C inverse_std = 1 / sqrt(variance + eps);
+    to[0] = mean;
+    to[channels] = inverse_std;
+    to[2 * channels] = weight * inverse_std;
+    to[3 * channels] = bias;
+  }
+
+  // From the batch's mean distance and mean squared distance to `origin`.
+  __device__ void finish(int at, int channels, C origin, double offset, double square, int64 rows, C eps, C* statistics,
+                         C* means, C* variances) const {
+    C mean = origin + offset, variance = square - offset * offset;
+    if (variance < 0) variance = 0;
+    write_statistics(statistics + at, channels, mean, variance, eps);
+    if (!means) return;
+    means[at] = (1 - share) * running_mean + share * mean;
+    variances[at] = (1 - share) * running_var + share * variance * (C(rows) / C(rows - 1));
+  }
+};
+
+__device__ inline void count_batch(int64* batches, double momentum) {
+  bool is_first = (threadIdx.x | blockIdx.x | blockIdx.y) == 0;
+  if (is_first && batches && momentum >= 0) atomicAdd(reinterpret_cast<uint64*>(batches), 1ull);
 }
 
-// A negative `momentum` asks for the plain average over `batches`, which the caller has then already advanced.
-template <class T, int V, int LANES>
+template <class T, int V, int LANES, int UNROLL>
 __global__ void __launch_bounds__(THREADS)
     norm_statistics(Mark mark, const T* x, const Working<T>* weight, const Working<T>* bias, Working<T>* running_mean,
                     Working<T>* running_var, int64* batches, Working<T>* statistics, double* scratch, int64 rows,
                     int channels, double momentum, double eps) {
   begin(mark);
   using C = Working<T>;
-  Place<V, LANES> place(channels);
+  Place<V, LANES, UNROLL> place(channels);
+  int channel = blockIdx.x * LANES * V + threadIdx.x, clamped = min(channel, channels - 1);
+  Channel<C> own(clamped, weight, bias, running_mean, running_var, batches, momentum);
+  C own_origin = x[clamped];
+  count_batch(batches, momentum);
   C sums[2][V] = {};
   if (place.active) {
     // Sums are taken around the first row, so that a large mean does not swallow a small variance.
@@ -84,19 +115,39 @@ __global__ void __launch_bounds__(THREADS)
     }
   }
   if (!add_to_totals<V, LANES>(sums, scratch, channels)) return;
-  int channel = blockIdx.x * LANES * V + threadIdx.x;
   if (threadIdx.x >= LANES * V || channel >= channels) return;
-  double* totals = scratch + gridDim.x + channel;
-  double offset = take_total(totals) / rows;
-  double variance = take_total(totals + channels) / rows - offset * offset;
-  if (variance < 0) variance = 0;
-  C mean = C(x[channel]) + offset;
-  write_statistics<C>(statistics, channels, channel, mean, variance, eps, weight, bias);
-  if (!running_mean) return;
-  C share = momentum < 0 ? 1.0 / *batches : momentum;
-  running_mean[channel] = (1 - share) * running_mean[channel] + share * mean;
-  running_var[channel] = (1 - share) * running_var[channel] + share * C(variance * rows / (rows - 1));
-  if (channel == 0 && batches && momentum >= 0) ++*batches;
+  double share = 1.0 / rows;
+  Pack<double, 2> totals = take_totals(scratch + gridDim.x + channel, channels);
+  own.finish(channel, channels, own_origin, totals[0] * share, totals[1] * share, rows, eps, statistics, running_mean,
+             running_var);
+}
+
+// The same from a convolution's `moments`: for each of its blocks and each 4 channels, 4 sums and 4 sums of squares.
+// A block does 4 channels.
+template <class C>
+__global__ void norm_from_moments(Mark mark, const float* moments, const C* weight, const C* bias, C* running_mean,
+                                  C* running_var, int64* batches, C* statistics, int parts, int64 rows, int channels,
+                                  double momentum, double eps) {
+  begin(mark);
+  __shared__ double partial[THREADS / 32][8];
+  int channel = blockIdx.x * 4 + threadIdx.x % 4;
+  Channel<C> own(channel, weight, bias, running_mean, running_var, batches, momentum);
+  count_batch(batches, momentum);
+  double total = 0, share = 1.0 / rows;
+#pragma unroll 16
+  for (int part = threadIdx.x / 8; part < parts; part += THREADS / 8) {
+    total += moments[int64(part) * 2 * channels + blockIdx.x * 8 + threadIdx.x % 8];
+  }
+  for (int step = 16; step >= 8; step /= 2) total += __shfl_xor_sync(~0u, total, step);
+  if (threadIdx.x % 32 < 8) partial[threadIdx.x / 32][threadIdx.x % 8] = total;
+  __syncthreads();
+  if (threadIdx.x >= 4) return;
+  double sum = 0, square = 0;
+  for (int warp = 0; warp < THREADS / 32; ++warp) {
+    sum += partial[warp][threadIdx.x];
+    square += partial[warp][4 + threadIdx.x];
+  }
+  own.finish(channel, channels, 0, sum * share, square * share, rows, eps, statistics, running_mean, running_var);
 }
 
 template <class C>
@@ -105,17 +156,18 @@ __global__ void norm_running_statistics(Mark mark, const C* mean, const C* varia
   begin(mark);
   int channel = thread_index();
   if (channel >= channels) return;
-  write_statistics<C>(statistics, channels, channel, mean[channel], variance[channel], eps, weight, bias);
+  Channel<C> own(channel, weight, bias, mean, variance, nullptr, 0);
+  own.write_statistics(statistics + channel, channels, own.running_mean, own.running_var, eps);
 }
 
 // `mask` gets a byte for each V elements, with a bit for each that the ReLU let through.
-template <class T, int V, int LANES, bool SKIP, bool RELU>
-__global__ void __launch_bounds__(THREADS) norm_apply(Mark mark, const T* x, const T* skip,
-                                                      const Working<T>* statistics, T* out, uint8* mask, int64 rows,
-                                                      int channels) {
+template <class T, int V, int LANES, int UNROLL, bool SKIP, bool RELU>
+__global__ void __launch_bounds__(THREADS)
+    norm_apply(Mark mark, const T* x, const T* skip, const Working<T>* statistics, T* out, uint8* mask, int64 rows,
+               int channels) {
   begin(mark);
   using C = Working<T>;
-  Place<V, LANES> place(channels);
+  Place<V, LANES, UNROLL> place(channels);
   if (!place.active) return;
   Pack<C, V> mean = load<V>(statistics + place.channel);
   Pack<C, V> scale = load<V>(statistics + 2 * channels + place.channel);
@@ -149,13 +201,15 @@ __global__ void __launch_bounds__(THREADS) norm_apply(Mark mark, const T* x, con
 }
 
 // The output's gradient is `grad` (plus `more`), through the mask. `combined` may ask for it to be written out.
-template <class T, int V, int LANES, bool MORE, bool MASK>
+template <class T, int V, int LANES, int UNROLL, bool MORE, bool MASK>
 __global__ void __launch_bounds__(THREADS)
     norm_sums(Mark mark, const T* grad, const T* more, const uint8* mask, const T* x, const Working<T>* statistics,
               T* combined, Working<T>* weight_grad, Working<T>* bias_grad, double* scratch, int64 rows, int channels) {
   begin(mark);
   using C = Working<T>;
-  Place<V, LANES> place(channels);
+  Place<V, LANES, UNROLL> place(channels);
+  int channel = blockIdx.x * LANES * V + threadIdx.x;
+  C inverse_std = statistics[channels + min(channel, channels - 1)];
   C sums[2][V] = {};
   if (place.active) {
     Pack<C, V> mean = load<V>(statistics + place.channel);
@@ -187,22 +241,21 @@ __global__ void __launch_bounds__(THREADS)
     }
   }
   if (!add_to_totals<V, LANES>(sums, scratch, channels)) return;
-  int channel = blockIdx.x * LANES * V + threadIdx.x;
   if (threadIdx.x >= LANES * V || channel >= channels) return;
-  double* totals = scratch + gridDim.x + channel;
-  bias_grad[channel] = take_total(totals);
-  weight_grad[channel] = take_total(totals + channels) * statistics[channels + channel];
+  Pack<double, 2> totals = take_totals(scratch + gridDim.x + channel, channels);
+  bias_grad[channel] = totals[0];
+  weight_grad[channel] = totals[1] * inverse_std;
 }
 
 // `share` is 1 / count for the batch's own statistics, and 0 for running ones, which do not depend on the input.
-template <class T, int V, int LANES, bool MASK>
+template <class T, int V, int LANES, int UNROLL, bool MASK>
 __global__ void __launch_bounds__(THREADS)
     norm_input_gradient(Mark mark, const T* grad, const uint8* mask, const T* x, const Working<T>* statistics,
                         const Working<T>* weight_grad, const Working<T>* bias_grad, T* out, int64 rows, int channels,
                         double share) {
   begin(mark);
   using C = Working<T>;
-  Place<V, LANES> place(channels);
+  Place<V, LANES, UNROLL> place(channels);
   if (!place.active) return;
   Pack<C, V> mean = load<V>(statistics + place.channel);
   Pack<C, V> slope = load<V>(statistics + channels + place.channel);
