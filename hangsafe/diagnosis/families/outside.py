@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ..blame import sites_for
+from ..blame import MAX_SITES, sites_for
 from ..graph import Node
 from ..hang import Hang
 from ..rule import CYCLE, IF_EXPECTED, Rule, cycle_through, roots_of
 from ..sites import Site
 from ..vocabulary import Relation, awaited, doing, label, listed
+
+_ENDED_FROM_WITHIN = ("poll-loop", "spin-loop", "pipe-silent", "fifo-unopened", "thread-blocked")
+_DEATH_EXPLAINS_NS = 60 * 10**9
 
 RELATIONS = {
     ("pipe", "thread"): Relation("open at its other end in", clause=True),
@@ -35,10 +38,21 @@ def _stalled_cycle(*kinds: str) -> Callable[[Hang], bool]:
     return lambda hang: hang.verdict == "stalled" and cycle_through(*kinds)(hang)
 
 
-def _with_loop(hang: Hang) -> list[Site]:
-    sites, loop = sites_for(hang), hang.roots[0].facts.get("loop")
-    is_new = loop and loop.is_users and all((site.file, site.line) != (loop.file, loop.line) for site in sites)
-    return [loop, *sites] if loop and is_new else sites
+def _death_before(hang: Hang) -> Node | None:
+    """A thread or child whose death may be why nobody ends the root's wait."""
+    root = hang.roots[0]
+    if root.facts.get("outside") not in _ENDED_FROM_WITHIN or not root.wait:
+        return None
+    earliest = root.wait["since_ns"] - _DEATH_EXPLAINS_NS
+    deaths = [node for node in hang.graph.nodes.values() if node.kind == "death" and "died" in node.facts]
+    recent = [node for node in deaths if node.pid == root.pid and node.data.get("since_ns", earliest) >= earliest]
+    return max(recent, key=lambda node: node.data.get("since_ns", 0), default=None)
+
+
+def _root_sites(hang: Hang) -> list[Site]:
+    dead = _death_before(hang)
+    more = [site for site in (hang.roots[0].facts.get("loop"), dead and dead.site) if site and site.is_users]
+    return list({(site.file, site.line): site for site in [*sites_for(hang), *more]}.values())[:MAX_SITES]
 
 
 def _behind_file_lock(hang: Hang) -> bool:
@@ -64,10 +78,15 @@ def _words(hang: Hang) -> dict[str, object]:
         about = f"The root blocker is {_named(hang, root)}{f' at {root.site}' if root.site else ''}, which {predicate}."
     else:  # the opening has said what it waits for
         about = "" if predicate.startswith("waits for") else f"It {predicate}."
+    sentences = [about, root.facts.get("remark")]
+    if root.facts.get("keeps_gil"):
+        sentences.append("It keeps the GIL meanwhile, so no other Python thread can run.")
+    if dead := _death_before(hang):
+        sentences.append(f"Earlier, {label(dead)} {dead.facts['died']}{f' at {dead.site}' if dead.site else ''}.")
     clauses = [f"{_named(hang, each)} waits for {awaited(graph, each)}" for each in roots_of(hang, "thread")]
     return {
         "file_lock": locks[0] if locks else "the lock",
-        "root_waits": "".join(f"{sentence} " for sentence in (about, root.facts.get("remark")) if sentence),
+        "root_waits": "".join(f"{sentence} " for sentence in sentences if sentence),
         "cycle": listed(clauses),
     }
 
@@ -77,7 +96,7 @@ def _in_cycle(kind: str, applies: Callable[[Hang], bool], hint: str) -> Rule:
 
 
 def _at_root(kind: str, then: str, hint: str) -> Rule:
-    return Rule(kind, _root_is(kind), "{root_waits}" + then, hint, words=_words, sites=_with_loop)
+    return Rule(kind, _root_is(kind), "{root_waits}" + then, hint, words=_words, sites=_root_sites)
 
 
 CAUSES = [
@@ -154,6 +173,6 @@ CAUSES = [
         _root_is("spin-loop", "slow"),
         "It uses a core, and does nothing else.",
         "find out what should end the loop at {site}, and wait on an event instead.",
-        sites=_with_loop,
+        sites=_root_sites,
     ),
 ]

@@ -140,8 +140,11 @@ class Edges:
         """The thread is itself a root blocker, unless another of its ends leads on."""
         node.facts.setdefault("outside", end.cause)
         node.facts.setdefault("remark", end.remark)
-        if end.kind == "poll" and (stack := process.last_stack(thread)) and stack.loop:
+        stack = process.last_stack(thread)
+        if end.kind == "poll" and stack and stack.loop:
             node.facts["loop"] = stack.loop.site
+        # A poller holds it now and then, as any thread does.
+        node.facts["keeps_gil"] = bool(stack and stack.holds_gil and not thread.call.timed and len(process.threads) > 1)
         if end.helpers == "job":
             self._count_work(node, self._job())
         if end.peer:
@@ -279,6 +282,8 @@ class Edges:
         return is_recorded and not node.gone and not node.data.get("targets")
 
     def _is_timer(self, process: Observed, thread: Thread, ends_at: float) -> bool:
+        if thread.call.kind == "futex" and any(end.kind == "gil" for end in self._ends(process, thread)):
+            return False
         if not process.is_python:
             return thread.tid == process.pid and thread.call.kind == "sleep" and thread.tries <= 1
         if thread.call.kind == "sleep" and ends_at - thread.try_began >= self._stall_after / 2:

@@ -139,7 +139,7 @@ class Ends:
             end.kind, end.cause, end.parties = "socket", "socket-silent", []
             return end
         if not socket.peer:
-            return End("socket", "a Unix socket whose connection has not been accepted", "socket-silent")
+            return End("socket", "a Unix socket", "socket-silent", remark="Its connection has not been accepted.")
         return self._channel(process, "a pipe (a socket pair)", f"socket:[{socket.peer}]", None, writes)
 
     def _connection(self, process: Observed, socket: Socket, writes: bool) -> End:

@@ -49,7 +49,7 @@ class Thread:
         self._usage = self._read_usage()
         self._bytes = self._read_bytes()
         self._traffic: dict[str, object] = {}
-        self._runnable_samples = 0
+        self._runnable_samples = self._sleeps = 0
         self._odd_wake_at = 0.0
         self._note_call(call_of(pid, tid), now)
 
@@ -69,7 +69,7 @@ class Thread:
         written, answered = 0, False
         if self._usage != before or self.call.kind in ("running", "disk", "stopped", "unknown"):
             call = call_of(self.pid, self.tid)
-            self._runnable_samples = self._runnable_samples + 1 if call.kind == "running" else 0
+            self._count_runnable(call)
             if self._usage != before:
                 self.ran_at = now
                 total = self._read_bytes()
@@ -90,6 +90,14 @@ class Thread:
         self.moves += 1
         self.quiet_since = now
         self.tries = int(self.call.timed)
+
+    def _count_runnable(self, call: Call) -> None:
+        """On a crowded machine a worker gets little CPU, but unlike a poller it never gives it up."""
+        if call.kind != "running":
+            self._runnable_samples = 0
+            return
+        before, self._sleeps = self._sleeps, self._read_sleeps()
+        self._runnable_samples = self._runnable_samples + 1 if self._sleeps == before else 1
 
     def _was_answered(self, call: Call, now: float) -> bool:
         """Whether a wait ended before its time. Nothing else shows a message on a Unix socket, or a lock hand-over."""
@@ -138,8 +146,11 @@ class Thread:
         if len(fields) == 3 and fields[0] != "0":
             return Usage(int(fields[0]) / 1e9, int(fields[2]))
         fields = self._read("stat").rpartition(")")[2].split()  # the kernel keeps no scheduler statistics
+        return Usage(sum(map(int, fields[11:13])) * _TICK_S, self._read_sleeps())
+
+    def _read_sleeps(self) -> int:
         switches = _SWITCHES.search(self._read("status"))
-        return Usage(sum(map(int, fields[11:13])) * _TICK_S, int(switches[1]) if switches else 0)
+        return int(switches[1]) if switches else 0
 
     def _read_bytes(self) -> int:
         return sum(map(int, _BYTES.findall(self._read("io"))))
