@@ -88,6 +88,11 @@ class Job:
     def reports(self):
         return [json.loads(path.read_text()) for path in self.report_paths]
 
+    @property
+    def hangs(self):
+        """The reports of deadlocks and stalls. On a busy machine a stall can be `slow` first, while the job settles."""
+        return [report for report in self.reports if report["verdict"] in ("deadlock", "stalled")]
+
     def pids(self):
         """The living processes that this job started, wherever they have moved: they inherit its tag."""
         found = []

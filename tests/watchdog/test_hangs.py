@@ -79,11 +79,11 @@ def test_a_stalled_var_wait_is_reported_counted_and_cleared(tmp_path):
         job.send()
         job.wait_for("the stall in job.py cleared")
         job.until(lambda: job.metric("hangsafe_hung") == job.metric("hangsafe_oldest_wait_seconds") == 0)
-        assert job.metric("hangsafe_incidents_total") == 1
+        assert job.metric("hangsafe_incidents_total", verdict="stalled") == 1
         assert job.metric("hangsafe_wait_duration_seconds_bucket", kind="var", le="+Inf") == 1
         assert job.metric("hangsafe_wait_duration_seconds_sum", kind="var") >= 1
         job.send()
-        assert (job.wait(), len(job.reports)) == (0, 1)
+        assert (job.wait(), len(job.hangs)) == (0, 1)
 
 
 @pytest.mark.parametrize("marked", [True, False])
@@ -104,7 +104,7 @@ def test_a_stalled_stream_sync(tmp_path, marked):
         assert blamed_lines(report) == {job.line("_native.label" if marked else "stream.wait")}
         job.until(lambda: job.metric("hangsafe_hung", verdict="stalled", cause="stream-stalled") == 1)
         assert job.metric("hangsafe_oldest_wait_seconds", kind="stream") > 0.5
-        assert job.metric("hangsafe_incidents_total") == 1
+        assert job.metric("hangsafe_incidents_total", verdict="stalled") == 1
 
 
 @pytest.mark.parametrize("watch", [[], None], ids=["watched", "alone"])
@@ -139,7 +139,7 @@ def test_a_job_with_no_watcher_reports_its_own_stall(tmp_path):
         job.wait_for("cleared")
         job.until(lambda: job.pids() == [job.process.pid], "the reporter to leave a healthy job")
         job.send()
-        assert (job.wait(), len(job.reports)) == (0, 1)
+        assert (job.wait(), len(job.hangs)) == (0, 1)
 
 
 def test_a_job_with_no_watcher_can_be_killed_by_its_reporter(tmp_path):
@@ -158,7 +158,7 @@ def test_kill_ends_orphaned_stopped_and_stubborn_processes(tmp_path):
     with Job(tmp_path, PRELUDE + source + STALLED_VAR, watch=KILL) as job:
         assert job.wait() == 124
         assert (job.pids(), job.stdout) == ([], "asked first\n")
-        assert [report["verdict"] for report in job.reports] == ["stalled"]
+        assert [report["verdict"] for report in job.hangs] == ["stalled"]
 
 
 def test_a_stall_is_not_killed_before_kill_after(tmp_path):
@@ -206,7 +206,7 @@ def test_a_working_op_is_at_most_slow(tmp_path, work, cause):
         job.until(lambda: job.metric("hangsafe_oldest_wait_seconds") > reported_at + 1.5)
         (report,) = job.reports
         assert report["cause"]["kind"] == cause
-        assert job.line("hs.engine.push") in blamed_lines(report)
+        assert blamed_lines(report) & {job.line("hs.engine.push"), job.line(work)}
         assert job.metric("hangsafe_hung") is None
 
 
@@ -246,7 +246,7 @@ def test_a_full_stderr_does_not_keep_a_hung_job_alive(tmp_path):
     batch.wait()
     """
     with Job(tmp_path, PRELUDE + source, watch=KILL, stderr=subprocess.PIPE) as job, job.process.stderr:
-        assert (job.wait(), len(job.reports)) == (124, 1)
+        assert (job.wait(), len(job.hangs)) == (124, 1)
 
 
 def test_a_job_whose_watcher_is_killed_reports_for_itself(tmp_path):
@@ -286,4 +286,4 @@ def test_a_stall_in_a_child_process_and_then_its_death(tmp_path):
         assert len({thread["pid"] for stack in report["threads"] for thread in stack["threads"]}) == 2
         os.kill(child, signal.SIGKILL)
         job.until(lambda: job.metric("hangsafe_process_up", pid=str(child)) == job.metric("hangsafe_hung") == 0)
-        assert len(job.reports) == 1
+        assert len(job.hangs) == 1

@@ -204,7 +204,8 @@ class Discovery:
         """For long enough, by sweeps. A `hangsafe run` that lives clears away its own."""
         if is_locked(path.parent / LOCK_NAME):
             return False
-        return time.monotonic() - self._dead_since.setdefault(path, time.monotonic()) >= KEEP_DEAD_S
+        now = time.monotonic()
+        return now - self._dead_since.setdefault(path, now) >= KEEP_DEAD_S
 
 
 def _start_ticks(name: str) -> tuple[int, str]:

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 MAX_EVENTS = 40
 
+_OP_EVENTS = {"running": "began to run", "awaiting-done": "began to wait for its done()"}
+
 
 @dataclass(frozen=True)
 class Waiting:
@@ -40,7 +42,13 @@ def events_before(graph: Graph, nodes: Iterable[Node], snapshots: Iterable[Snaps
             text = f"{label(node)} began to wait for {awaited(graph, node)}"
             add(node.wait["since_ns"], node.pid, "wait", text, node.site)
         elif node.kind == "op" and (since := node.data.get("since_ns")):
-            add(since, node.pid, "op", f"{label(node)} was pushed", node.site)
+            add(
+                since,
+                node.pid,
+                "op",
+                f"{label(node)} {_OP_EVENTS.get(node.data.get('state', ''), 'was pushed')}",
+                node.site,
+            )
     return sorted(events, key=lambda event: -event.seconds_ago)[-MAX_EVENTS:]
 
 

@@ -45,6 +45,7 @@ def main(arguments: argparse.Namespace) -> int:
         journal.refresh()
         if watcher.look([job]):
             job.end()
+            journal.refresh()
         if not journal.alive:
             break
         if journal.oldest_wait > settings.stall_after / 2:

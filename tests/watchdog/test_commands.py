@@ -1,0 +1,151 @@
+"""dump, show --html, doctor, --on-report, one `run` for each rank, and the pytest plugin."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from hangsafe_watchdog import gpu_health
+from hangsafe_watchdog.cli import main
+from hangsafe_watchdog.doctor import gpu, host
+from hangsafe_watchdog.launchers import job_key, name_of
+from tests.jobs import HANGSAFE, Job, blamed_lines, run
+from tests.watchdog.programs import DEADLOCK, IDLE, STALL
+
+
+def dump(pid):
+    return json.loads(subprocess.check_output([*HANGSAFE, "dump", str(pid), "--json", "--stall-after=1"], timeout=60))
+
+
+def test_dump_diagnoses_and_changes_nothing(tmp_path):
+    with Job(tmp_path, STALL, env={"HANGSAFE_STALL_AFTER": "600"}) as job:
+        job.wait_for("ready")
+        report = dump(job.process.pid)
+        assert (report["verdict"], blamed_lines(report)) == ("stalled", {job.line("push_async")})
+        job.send("\n\n")
+        assert (job.wait(), job.stderr, job.reports) == (0, "", [])
+    assert main(["dump", str(job.process.pid)]) == 1
+
+
+def test_on_report_gets_the_path_and_show_draws_the_cycle(tmp_path):
+    options = ["--on-hang=kill", "--report-dir=a $b; c", "--on-report=echo; cp -t ."]
+    job = run(tmp_path, DEADLOCK.replace('"stats"', '"<script>"'), watch=options)
+    assert job.returncode == 124 and job.stdout.count("\n") == 1
+    (report,) = tmp_path.glob("*.json")
+    assert main(["show", str(report), "--html", str(report)]) == 2
+    assert main(["show", str(report), "--html", str(tmp_path / "page.html")]) == 0
+    page = (tmp_path / "page.html").read_text()
+    assert page.count('class="arrow fault"') == page.count("<rect") == 5
+    assert "<script" not in page and "&lt;script&gt;" in page and "src=" not in page
+    assert all(part in page for part in ("<code>batch.wait()</code>", "Timeline", "Stacks", "Environment"))
+
+
+def test_ranks_with_a_run_each_get_one_report_and_only_the_hung_one_is_ended(tmp_path):
+    def rank(number, source):
+        env = {"RANK": str(number), "WORLD_SIZE": "2", "MASTER_ADDR": tmp_path.name, "MASTER_PORT": "1"}
+        return Job(tmp_path / str(number), source, watch=["--on-hang=kill"], env=env)
+
+    with rank(0, IDLE) as first:
+        first.wait_for("ready")
+        with rank(1, DEADLOCK) as second:
+            second.send()
+            assert (second.wait(), second.reports) == (124, [])
+        first.send()
+        assert (first.wait(), [report["verdict"] for report in first.reports]) == (0, ["deadlock"])
+
+
+@pytest.mark.parametrize(
+    ("variables", "name"),
+    [
+        ({"SLURM_JOB_NAME": "sweep", "TORCHELASTIC_RUN_ID": "x"}, "sweep"),
+        ({"SLURM_JOB_NAME": "bash", "TORCHELASTIC_RUN_ID": "run-7"}, "run-7"),
+        ({"KUBERNETES_SERVICE_HOST": "x", "HOSTNAME": "trainer-0"}, "trainer-0"),
+        ({"TORCHELASTIC_RUN_ID": "none", "HOSTNAME": "laptop"}, "train.py"),
+    ],
+)
+def test_jobs_are_named_by_their_launcher(variables, name):
+    assert name_of(["python", "train.py"], variables) == name
+
+
+def test_what_a_batch_script_starts_is_not_a_rank():
+    batch = {"SLURM_JOB_ID": "7", "SLURM_PROCID": "0", "SLURM_NTASKS": "4"}
+    assert job_key(batch, 1) is None
+    assert job_key({**batch, "SLURM_STEP_ID": "0"}, 1) not in (None, job_key({**batch, "SLURM_STEP_ID": "1"}, 1))
+
+
+@pytest.mark.parametrize("options", [["--hangsafe"], ["--hangsafe", "--timeout-method=thread"], []], ids=str)
+def test_the_pytest_plugin(tmp_path, options):
+    source = """
+    import threading
+    def test_hangs():
+        lock = threading.RLock()
+        def take():
+            with lock:
+                pass
+        with lock:
+            (thread := threading.Thread(target=take, name="taker", daemon=True)).start()
+            thread.join()
+    """
+    plugins = ["-p", "pytest_timeout", "-p", "hangsafe_watchdog.pytest_plugin"]
+    command = [sys.executable, "-m", "pytest", *plugins, f"--timeout={3 if options else 0.2}", *options, "job.py"]
+    job = run(tmp_path, source, command=command, env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
+    assert job.returncode == 1
+    assert ("hangsafe: DEADLOCK" in job.stdout and "taker" in job.stdout) == bool(options), job.stdout
+
+
+def test_doctor_gives_each_finding_its_fix(monkeypatch, capfd):
+    monkeypatch.setenv("CUDA_LAUNCH_BLOCKING", "1")
+    monkeypatch.setenv("HANGSAFE_STALL_AFTER", "soon")
+    assert main(["doctor"]) == 1
+    lines = capfd.readouterr().out.splitlines()
+    flagged = [number for number, line in enumerate(lines) if line.startswith(("warning", "problem"))]
+    assert all("Fix: " in lines[number + 1] for number in flagged)
+    assert any("CUDA_LAUNCH_BLOCKING=1" in lines[number] for number in flagged)
+
+
+@pytest.mark.parametrize(
+    ("packages", "loaded", "complaint"),
+    [
+        ({"cupy-cuda13x": "14.0.1"}, {}, "the driver runs at most CUDA 12"),
+        ({"cupy-cuda12x": "14.0.1", "cupy": "14.0.1"}, {}, "overwrite each other"),
+        ({"cupy-cuda12x": "14.0.1", "nvidia-nccl-cu11": "2.21.5"}, {}, "different CUDAs"),
+        ({"nvidia-cudnn-cu12": "9.10.2.21"}, {"cuDNN": "9.1.0"}, "9.1.0 is what gets loaded"),
+        ({}, {"cuDNN": "8.9.7"}, "too old"),
+    ],
+)
+def test_doctor_finds_mismatches(packages, loaded, complaint):
+    findings = gpu.check(gpu_health.Health(driver="570.1", driver_cuda=12080), packages, loaded)
+    (found,) = [finding for finding in findings if complaint in finding.text]
+    assert found.level != "ok" and found.fix
+
+
+def test_doctor_says_when_shared_memory_is_missing(tmp_path):
+    assert host.check_shared_memory(tmp_path / "missing").level == "problem"
+
+
+def test_nvml_that_blocks_is_given_up(tmp_path, monkeypatch):
+    (tmp_path / "pynvml.py").write_text("import time; time.sleep(30)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    monkeypatch.setattr(gpu_health, "DEADLINE_S", 0.3)
+    assert "did not answer" in gpu_health.collect().advice
+
+
+def test_only_recent_hardware_xids_say_to_drain_the_node():
+    log = [
+        "4,10,1000000,-;NVRM: Xid (PCI:0000:3b:00): 48, pid=1, an old one",
+        "4,11,9000000000,-;NVRM: Xid (PCI:0000:3b:00): 31, pid=2, name=python, MMU Fault",
+    ]
+    health = gpu_health.Health(driver="570.1")
+    gpu_health.add_xids(health, log, uptime=9010)
+    assert "look at the code" in health.advice and "31 on PCI:0000:3b:00" in str(health.facts)
+    gpu_health.add_xids(health, ["4,12,9000000000,-;NVRM: Xid (PCI:0000:3b:00): 79, pid=2"], uptime=9010)
+    assert "Xid 79" in health.advice and "Drain it" in health.advice
+
+
+@pytest.mark.gpu
+@pytest.mark.hardware
+def test_nvml_describes_a_real_gpu():
+    health = gpu_health.collect()
+    assert health.driver_cuda >= 12000, health
+    assert " W" in health.facts["GPU 0"] and "throttled" in health.facts["GPU 0"], health
