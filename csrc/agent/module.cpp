@@ -27,7 +27,6 @@ void bind_agent(py::module_& parent) {
   module.def("current_frames", agent::current_frames);
   module.def("plain_attribute", agent::plain_attribute);
   module.def("is_main_thread", [] { return ::gettid() == ::getpid(); });
-  module.def("is_main_interpreter", [] { return PyInterpreterState_Get() == PyInterpreterState_Main(); });
   module.def("is_waiting", [] { return journal::load(this_thread().record().body.serial) != 0; });
   module.def("name_thread", [](const py::str& name) { this_thread().set_name(to_utf8(name)); });
   module.def("count_progress", [] { this_thread().count_progress(); });

@@ -6,14 +6,29 @@ Every watched interpreter loads this package as it starts, so it imports only wh
 
 def watch() -> None:
     """Record the standard library's and PyTorch's waits too, as `hangsafe run` does. Calling it again does nothing."""
+    from hangsafe import _native
     from hangsafe.agent import launch, start
 
     if start.start():
         launch.reach_spawned_children()
+    _native.need_watchdog()
+
+
+def _is_main_interpreter() -> bool:
+    """Importing the native module into a subinterpreter would hang. Only the main one may handle signals."""
+    import _signal  # type: ignore[import-not-found]
+
+    try:
+        _signal.set_wakeup_fd(_signal.set_wakeup_fd(-1))
+    except ValueError:
+        return False
+    return True
 
 
 def load() -> None:
     """The interpreter's start-up calls this. It never raises."""
+    if not _is_main_interpreter():
+        return
     try:
         from hangsafe.agent import start
 

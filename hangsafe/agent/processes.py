@@ -64,7 +64,7 @@ def _live(real: Callable[..., int], process: Any, *args: object, **kwargs: objec
     forked = parties.is_worker_process
     parties.is_worker_process = True
     guarded(parties.announce_process, str(process._name), process._parent_pid)
-    around(process, "run", _run)
+    around(process, "run", lambda run: _run(run, process))
     try:
         return real(process, *args, **kwargs)
     finally:
@@ -72,16 +72,18 @@ def _live(real: Callable[..., int], process: Any, *args: object, **kwargs: objec
             runtime.finish_child()
 
 
-def _run(real: Callable[[], object]) -> object:
+def _run(real: Callable[[], object], process: Any) -> object:
     try:
         return real()
     except BaseException as error:
         if not isinstance(error, SystemExit) or error.code:
-            guarded(_note_crash, error)
+            guarded(_note_crash, error, process)
         raise
 
 
-def _note_crash(error: BaseException) -> None:
+def _note_crash(error: BaseException, process: Any) -> None:
+    """As events, since nodes go when the interpreter does."""
+    _native.note("child-of", f"{process._parent_pid} {process._name}")
     site = parties.site_among(parties.frames_of(error))
     _native.note("crash", f"died of {parties.describe_error(error)}", site or None)
 

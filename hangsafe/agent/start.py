@@ -23,6 +23,7 @@ NEWEST_PYTHON = (3, 13)
 # Once the module on the left is imported, it is passed to this function of this module of the agent.
 HOOKS = {
     "threading": ("threads", "install"),
+    "queue": ("threads", "install_queues"),
     "concurrent.futures.thread": ("futures", "install_threads"),
     "concurrent.futures.process": ("futures", "install_processes"),
     "multiprocessing.process": ("processes", "install_process"),
@@ -50,7 +51,7 @@ def start_with_interpreter() -> None:
 def start() -> bool:
     """Whether this call turned it on."""
     global _started
-    if _started or not native.is_main_interpreter():
+    if _started:
         return False
     _started = True
     if sys.version_info[:2] > NEWEST_PYTHON or "t" in sys.abiflags:

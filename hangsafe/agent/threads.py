@@ -25,6 +25,21 @@ def install(threading: Any) -> None:
     around(threading, "_shutdown", lambda real: _shut_down(real, threading))
 
 
+def install_queues(queue: Any) -> None:
+    """Taking an item is progress even if it needs no wait, as when a consumer works through a backlog."""
+
+    def counting(real: Callable[[object], object]) -> Callable[[object], object]:
+        def _get(self: object) -> object:
+            count()
+            return real(self)
+
+        return _get
+
+    count = native.count_progress
+    for kind in (queue.Queue, queue.LifoQueue, queue.PriorityQueue):
+        kind._get = counting(kind._get)
+
+
 def party_of(thread: object) -> parties.Party | None:
     return getattr(thread, "__dict__", {}).get(_PARTY)
 

@@ -62,7 +62,15 @@ def describe(primitive: object, timeout: float | None) -> Plan | None:
     if plan is None or plan[1] is None:
         return plan
     wait, refresh = plan
-    return wait, lambda: guarded(refresh)
+
+    def refresh_unseen() -> None:
+        try:
+            guarded(refresh)
+        except BaseException as error:
+            error.__traceback__ = without_agent(error.__traceback__)
+            raise
+
+    return wait, refresh_unseen
 
 
 def _place(frame: FrameType) -> tuple[str, str]:

@@ -16,6 +16,11 @@ AGENT = os.path.dirname(os.path.abspath(__file__)) + os.sep
 PACKAGE = os.path.dirname(os.path.dirname(AGENT)) + os.sep
 STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 
+# All the Python code that the agent calls, and what that raises when it meets the unexpected.
+_CALLED = (PACKAGE, STANDARD_LIBRARY + "asyncio" + os.sep, STANDARD_LIBRARY + "_weakrefset.py")
+_FAULTS = {AttributeError, IndexError, KeyError, MemoryError, RecursionError, RuntimeError, StopIteration, TypeError}
+_FAULTS |= {ImportError, OverflowError, ValueError}
+
 
 def is_standard(code: CodeType) -> bool:
     file = code.co_filename
@@ -57,11 +62,10 @@ def guarded(function: Callable[..., Any], *args: object) -> Any:
     try:
         return function(*args)
     except BaseException as error:
-        traceback = foreign = error.__traceback__
-        while foreign and is_standard(foreign.tb_frame.f_code):
+        foreign = error.__traceback__
+        while foreign and foreign.tb_frame.f_code.co_filename.startswith(_CALLED):
             foreign = foreign.tb_next
-        if foreign or not isinstance(error, Exception):
-            error.__traceback__ = without_agent(traceback)
+        if foreign or type(error) not in _FAULTS:
             raise
         if not isinstance(error, (RecursionError, MemoryError)):
             say_once(f"the agent could not record something ({error!r}); the job runs on.")

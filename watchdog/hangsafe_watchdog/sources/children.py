@@ -105,7 +105,10 @@ class Children:
         pid = journal.pid or snapshot["pid"]
         dead = self._dead.setdefault(pid, _Dead(pid, snapshot["now_ns"]))
         for event in snapshot["events"]:
-            if event["kind"] == "crash":
+            parent, _, name = event["text"].partition(" ")
+            if event["kind"] == "child-of" and parent.isdecimal():
+                dead.parent, dead.name = int(parent), name
+            elif event["kind"] == "crash":
                 dead.crash, dead.site = event["text"], Site(*event["site"]) if event["site"] else None
         for node in snapshot["nodes"]:
             role, text = marks.read(node.get("detail", ""))

@@ -1,0 +1,45 @@
+import sys
+import threading
+
+from hangsafe.agent.references import name_of, within_reach
+
+ready, unrelated = threading.Event(), threading.Event()
+
+
+def finish():
+    ready.set()
+
+
+class Touchy:
+    """Runs code at every look."""
+
+    def __init__(self):
+        self.lock = threading.Lock()
+
+    def __getattr__(self, name):
+        raise AssertionError(name)
+
+    @property
+    def queue(self):
+        raise AssertionError("queue")
+
+
+def test_reach_follows_the_functions_that_code_names():
+    def work():
+        return sys._getframe(), finish
+
+    reached = within_reach([work()[0]])
+    assert id(ready) in reached
+    assert id(unrelated) not in reached
+
+
+def test_names_come_from_variables_attributes_and_keys_without_running_any_code():
+    def use(cache, shards, stats):
+        if stats is None:
+            return cache.queue, cache.missing, cache.lock
+        return sys._getframe()
+
+    things = Touchy(), {"train": threading.Lock()}, threading.Lock()
+    frame = use(*things)
+    wanted = things[0].lock, things[1]["train"], things[2]
+    assert [name_of(each, frame) for each in wanted] == ["cache.lock", "shards['train']", "stats"]

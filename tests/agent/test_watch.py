@@ -1,0 +1,103 @@
+"""hs.watch(), and what the journal may and may not prove."""
+
+from tests.jobs import Job, blamed_lines, run
+
+SETUP = """
+import sys, threading, time
+import hangsafe as hs
+from hangsafe import _native
+
+def once_waiting(kind):
+    while not any((node["wait"] or {}).get("kind") == kind for node in _native.snapshot()["nodes"]):
+        time.sleep(0.01)
+    return _native.snapshot()["nodes"]
+"""
+
+
+def test_a_users_lock_joins_the_engines_graph(tmp_path):
+    source = """
+        import threading
+        import hangsafe as hs
+
+        stats = threading.Lock()  # made before the agent starts
+        hs.watch()
+        var = hs.engine.Var("batch")
+
+        def count():
+            with stats:  # in the op
+                pass
+
+        try:
+            with stats:
+                hs.engine.push(count, writes=[var])
+                var.wait()
+        except hs.DeadlockError as error:
+            print(error.report["cause"]["kind"], *sorted(site["line"] for site in error.report["cause"]["sites"]))
+    """
+    job = run(tmp_path, source)
+    kind, *lines = job.stdout.split()
+    assert kind == "lock-cycle"
+    assert {job.line("in the op"), job.line("var.wait()")} <= set(map(int, lines))
+
+
+def test_a_lock_that_another_thread_may_release_proves_nothing(tmp_path):
+    source = """
+hs.watch()
+signal = threading.Lock()
+signal.acquire()
+
+def release():
+    print(_native.solve(once_waiting("lock"))["deadlocked"])
+    signal.release()
+
+threading.Thread(target=release).start()
+signal.acquire()
+"""
+    job = run(tmp_path, SETUP + source)
+    assert (job.returncode, job.stdout, job.reports) == (0, "[]\n", [])
+
+
+def test_an_rlock_is_held_until_its_last_release_and_not_during_a_conditions_wait(tmp_path):
+    source = """
+hs.watch()
+lock = threading.RLock()
+condition = threading.Condition(lock)
+
+def holds():
+    return _native.agent.facts_of_lock(lock)[0] == main
+
+def notify():
+    once_waiting("condition")
+    print(holds())
+    with condition:
+        condition.notify()
+
+main = _native.thread_id()
+with lock:
+    with lock:
+        threading.Thread(target=notify).start()
+        condition.wait()
+    print(holds())
+print(holds())
+"""
+    assert run(tmp_path, SETUP + source).stdout.split() == ["False", "True", "False"]
+
+
+def test_a_spawned_child_is_watched_too(tmp_path):
+    source = """
+        import multiprocessing, threading
+
+        def work():
+            lock = threading.Lock()
+            with lock:
+                with lock:  # again
+                    pass
+
+        if __name__ == "__main__":
+            import hangsafe as hs
+
+            hs.watch()
+            multiprocessing.get_context("spawn").Process(target=work).start()
+    """
+    with Job(tmp_path, source) as job:
+        assert job.line("again") in blamed_lines(job.wait_for_report("deadlock"))
