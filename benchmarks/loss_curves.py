@@ -3,7 +3,8 @@
     python -m benchmarks.loss_curves [--device cuda]
 
 The last column is PyTorch against itself, with its weights changed in the last bit. A deep network amplifies rounding,
-so no two implementations can be expected to agree better than that.
+so no two implementations can be expected to agree better than that. Each residual branch's last batch norm starts at
+a weight of 0.1: at 1, PyTorch's own losses for ResNet-110 part by several percent, even at a learning rate of 1e-5.
 """
 
 import argparse
@@ -16,7 +17,7 @@ from benchmarks import torch_models
 
 CLASSES = 4
 # The batch size, the images' size and the learning rate.
-CASES = {"resnet18": (8, 64, 1e-3), "resnet50": (8, 64, 1e-3), "resnet110": (8, 16, 1e-2), "pspnet": (4, 32, 1e-3)}
+CASES = {"resnet18": (8, 64, 1e-3), "resnet50": (8, 64, 1e-3), "resnet110": (8, 16, 1e-2), "pspnet": (4, 24, 1e-3)}
 
 
 def batches_for(name, steps):
@@ -58,6 +59,9 @@ def curves(name, steps, device="cpu", noise=(0,)):
     options = {"dropout": 0.0} if name == "pspnet" else {}
     hs.manual_seed(0)
     model = getattr(hs.models, name)(CLASSES, zero_init_residual=True, **options)
+    for key, value in model.state_dict().items():
+        if key.endswith(".weight") and not value.any():
+            value.fill_(0.1)
     start = {key: torch.from_numpy(value.numpy()) for key, value in model.state_dict().items()}
     results = [losses(hs, name, model, steps, device)]
     for change in noise:

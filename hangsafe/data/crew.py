@@ -96,7 +96,7 @@ class Crew:
     @contextlib.contextmanager
     def _waiting_for(self, member: _Member) -> Iterator[None]:
         self._awaited = member
-        member.node.detail = f"{member.name}:{member.answers}"
+        member.node.detail = f"{member.name}:{member.answers} {member.process.pid}"  # for a watcher to follow
         try:
             # Idle, because nothing is wrong until somebody needs the batch.
             with _native.Wait("loader", [member.node], idle=True):

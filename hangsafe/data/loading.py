@@ -44,7 +44,7 @@ def is_stream(dataset: Any) -> bool:
 
 class Plan(NamedTuple):
     seed: str
-    batches: list[tuple[int, Sequence[Any]]] | None  # each one's number and indices; None for a stream
+    batches: Sequence[tuple[int, Sequence[Any]]] | None  # each one's number and indices; None for a stream
 
 
 class Recipe(NamedTuple):

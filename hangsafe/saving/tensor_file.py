@@ -55,12 +55,18 @@ def write(path: str, tensors: Mapping[str, Tensor], metadata: Mapping[str, str])
     text += b" " * (-len(text) % 8)
 
     with _replacing(path) as file:
-        file.write(_LENGTH.pack(len(text)) + text)
+        _write_all(file, _LENGTH.pack(len(text)) + text)
         for name in names:
             values = tensors[name].numpy().ravel()
             if tensors[name].dtype is dtypes.bfloat16:
                 values = (values.view(np.uint32) >> 16).astype(np.uint16)
-            file.write(values.data)
+            _write_all(file, values.view(np.uint8))
+
+
+def _write_all(file: BinaryIO, data: Any) -> None:
+    rest = memoryview(data)
+    while rest:
+        rest = rest[file.write(rest) :]
 
 
 @contextlib.contextmanager
@@ -72,9 +78,9 @@ def _replacing(path: str) -> Iterator[BinaryIO]:
     folder, name = os.path.split(target)
     partial = os.path.join(folder, f".{name[:100]}.{os.urandom(4).hex()}{PARTIAL}")
     try:
-        with open(partial, "xb") as file:
+        # Unbuffered, or a loader's worker that is forked meanwhile would get a copy of the buffer to flush.
+        with open(partial, "xb", buffering=0) as file:
             yield file
-            file.flush()
             with hs.expect_wait("flushing a checkpoint to disk", _FLUSH_SECONDS):
                 os.fsync(file.fileno())
         os.replace(partial, target)

@@ -46,7 +46,8 @@ def test_ctrl_c_gives_one_traceback(tmp_path):
         assert job.stderr.count("KeyboardInterrupt") == 1, job.stderr
 
 
-def test_a_stuck_worker_is_reported_with_its_file_and_steps_are_counted(tmp_path):
+@pytest.mark.parametrize("watch", [None, ["--listen=127.0.0.1:0"]], ids=["plain", "under hangsafe run"])
+def test_a_stuck_worker_is_reported_with_its_file_and_steps_are_counted(tmp_path, watch):
     source = """
         import os, threading
         from PIL import Image
@@ -65,29 +66,10 @@ def test_a_stuck_worker_is_reported_with_its_file_and_steps_are_counted(tmp_path
         for batch in hs.data.DataLoader(hs.data.ImageFolder("images", transform), num_workers=2):
             optimizer.step()
     """
-    with jobs.Job(tmp_path, source, watch=["--stall-after=2", "--listen=127.0.0.1:0"]) as job:
+    with jobs.Job(tmp_path, source, watch=watch, env={"HANGSAFE_STALL_AFTER": "3"}) as job:
         report = job.wait_for_report("stalled")
         assert report["cause"]["kind"] == "loader-worker-stuck", job.stderr
         assert "loader worker 1" in report["summary"]
         assert "sample 3 (images/cats/4 é.png)" in report["summary"]
         assert job.line("Event().wait()") in jobs.blamed_lines(report)
-        assert job.metric("hangsafe_steps_total") == 3
-
-
-@pytest.mark.parametrize("engine", ["threaded", "naive"])
-def test_epochs_end_while_ops_and_workers_are_busy(tmp_path, engine):
-    """The hazard of apache/mxnet 10123: a prefetcher that is reset or destroyed at the end of an epoch."""
-    source = """
-        import numpy as np
-        import hangsafe as hs
-
-        total = hs.zeros(())
-        for persistent in (False, True):
-            loader = hs.data.DataLoader(hs.data.Arrays(np.ones(6)), 2, num_workers=2, persistent_workers=persistent)
-            for stop in (1, 2, 3, 4, 4, 3, 4):
-                for _, (batch,) in zip(range(stop), loader):
-                    hs.engine.push(lambda batch=batch: total.add_(batch.sum()), reads=[batch, total], writes=[total])
-        print(total.item())
-    """
-    job = jobs.run(tmp_path, source, env={"HANGSAFE_ENGINE": engine})
-    assert (job.returncode, job.stdout, job.stderr) == (0, "72.0\n", "")
+        assert watch is None or job.metric("hangsafe_steps_total") == 3

@@ -9,6 +9,7 @@ import hangsafe as hs
 from hangsafe import nn
 from hangsafe.saving import tensor_file
 from tests import jobs
+from tests.dist.programs import mpirun
 
 
 def parts_for(device="cpu", outputs=2):
@@ -187,3 +188,25 @@ def test_sigkill_at_100_moments_never_loses_the_last_checkpoint(tmp_path):
     job = jobs.run(tmp_path, KILLED_WHILE_SAVING, timeout=110)
     assert job.returncode == 0, job.stderr
     assert int(job.stdout) > 0, "no kill came in the middle of a write"
+
+
+def test_ranks_shard_the_data_and_resume_their_own_random_state(tmp_path):
+    source = """
+        import hangsafe as hs
+
+        hs.dist.init()
+        hs.manual_seed(hs.dist.get_rank())
+        loader, mean = hs.data.DataLoader(range(8), 2, shuffle=True), hs.metrics.Mean()
+        for batch in loader:
+            mean.update(2**batch)
+        assert mean.compute(all_ranks=True) == 255 / 8
+        checkpoints = hs.Checkpoints("saved", loader=loader)
+        checkpoints.save(4)
+        checkpoints.wait()
+        hs.dist.barrier()
+        expected = hs.rand(3).tolist()
+        assert (checkpoints.resume(), hs.rand(3).tolist()) == (4, expected)
+    """
+    job = jobs.run(tmp_path, source, prefix=mpirun(2))
+    assert job.returncode == 0, job.stderr
+    assert sorted(os.listdir(tmp_path / "saved")) == ["step-000000004.rank-1.safetensors", "step-000000004.safetensors"]
