@@ -150,3 +150,30 @@ def test_without_mpi(tmp_path):
         for job in ranks:
             assert job.wait() == 0, "".join(each.stdout + each.stderr for each in ranks)
             assert "[3.0, 3.0, 3.0]" in job.stdout
+
+
+def test_the_survivor_of_a_killed_rank_raises(tmp_path):
+    """Started by a shell, which unlike a launcher does not kill the survivor."""
+    source = """
+        import os, signal
+        x = hs.ones(1000, device="cuda")
+        for _ in range(2):
+            dist.all_reduce(x)
+            x.sum().item()
+        dist.barrier()
+        if rank == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        signal.alarm(25)  # ends the stuck kernel whatever happens
+        try:
+            dist.all_reduce(x)
+            x.sum().item()
+        except hs.DeadlockError as error:
+            print("raised:", error)
+    """
+    variables = rank_variables(WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()))
+    prefix = [*jobs.HANGSAFE, "run", "--", "bash", "-c", 'RANK=1 "$@" & RANK=0 "$@"', "bash"]
+    job = jobs.run(tmp_path, START + textwrap.dedent(source), prefix=prefix, env=variables, timeout=150)
+    print(job.stdout, job.stderr)
+    assert "raised:" in job.stdout and "rank 1" in job.stdout.lower()
+    assert [each["cause"]["kind"] for each in job.reports if each["verdict"] != "slow"] == ["rank-dead"]
+    assert job.returncode == 0
