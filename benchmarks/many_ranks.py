@@ -68,7 +68,8 @@ def merge(ranks: list[Rank], unreachable: dict[str, set[int]] | None = None) -> 
         graph.add(rank.pid, rank.nodes)
         seen = Seen(rank.pid, graph.find(node["id"] for node in rank.nodes), rank.state, BEGAN_NS)
         members += seen.members(NOW_NS)
-    link_ranks(graph, members, {"job.1": unreachable or {}})
+    for world in link_ranks(graph, members, {"job.1": unreachable or {}}).values():
+        world.excuse_ranks()
     return graph
 
 

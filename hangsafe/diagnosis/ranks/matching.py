@@ -55,6 +55,7 @@ class World:
             and len({member.size for member in self._claims}) <= 1
         )
         self._nodes: dict[tuple[object, ...], Node] = {}
+        self._may_step_in: list[tuple[NodeData, list[Node]]] = []
         self._first_stuck: dict[str, int] = {}
         self._absent: dict[tuple[str, int], tuple[list[int], list[list[Op]]]] = {}
 
@@ -77,6 +78,12 @@ class World:
         """Whether a rank is known to keep a collective on the GPU from finishing."""
         blockers = self._graph.find(op.node.data["targets"]) if self.link(op).state != "entered" else []
         return any(node.gone or any(each.kind == "rank" for each in self._graph.blockers(node)) for node in blockers)
+
+    def excuse_ranks(self) -> None:
+        """Once all evidence is in: a rank in one collective is only slow to the next while another thread sleeps."""
+        for data, threads in self._may_step_in:
+            excuses = (thread.excuse or ("sleep" if thread.facts.get("first_try") else "") for thread in threads)
+            data["excuse"] = next(filter(None, excuses), "")
 
     def _inconsistent(self, op: Op) -> Node:
         if op.group.member.state == "joining":
@@ -243,7 +250,7 @@ class World:
         data.update({"targets": [node.id for node in [thread, *blocked]], "mode": "any"})
         if free and member.node and thread.wait["kind"] == "collective":
             data["activity"] = member.node.data.get("activity", 0)
-            data["excuse"] = next((other.excuse for other in free if other.excuse), "")
+            self._may_step_in.append((data, free))
 
     def _unseen(self, ranks: list[int], op: Op) -> Node:
         hosts = [host for host, known in self._unreachable.items() if known.intersection(ranks)]
@@ -285,7 +292,7 @@ def _is_spare(thread: Node) -> bool:
         return thread.gone or bool(_NATIVE_THREAD.fullmatch(thread.name))
     if not thread.data.get("idle"):
         return False
-    return wait["deadline_ns"] is None or not (thread.site and thread.site.is_users)
+    return wait["deadline_ns"] is None or bool(thread.site and "-packages/" in thread.site.file)
 
 
 def link_ranks(

@@ -96,6 +96,19 @@ class Member:
         return self.state in ("exiting", "left", "exited", "dead")
 
     @property
+    def death(self) -> str:
+        """How it ended, as a predicate, if that is known to have been badly."""
+        if error := self.ending and self.ending.data.get("detail"):
+            return f"died of {error}"
+        return self.node.facts.get("death", "") if self.node else ""
+
+    @property
+    def ended_at(self) -> Site | None:
+        recorded = self.ending and self.ending.data.get("site")
+        sites = [self.node and self.node.seen_at, Site(*recorded) if recorded else None]
+        return next((site for site in sites if site and site.is_users), None)
+
+    @property
     def running(self) -> bool:
         """Its process is still there."""
         return self.state not in ("exited", "dead")

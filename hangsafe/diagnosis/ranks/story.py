@@ -78,7 +78,7 @@ def _story(hang: Hang) -> Story | None:
     for state, kind in _BY_STATE.items():
         if found := [root for root in hang.roots if _state_of(root) == state]:
             member = found[0].facts.get("member")
-            clean = kind == "rank-missing" and member and not (member.ending and member.ending.data.get("detail"))
+            clean = kind == "rank-missing" and member and not member.death
             uneven = (
                 _first([_left_loop(member, None, waiter.op) for waiter in waiters[:8]]) if clean and member else None
             )

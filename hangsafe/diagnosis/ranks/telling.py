@@ -178,17 +178,18 @@ class Teller:
         member = self._members[0]
         alike = [each for each in self._members if each.state == member.state]
         who, has = _who(alike), _verb(len(alike), "has", "have")
-        error = member.ending and member.ending.data.get("detail")
         if member.state == "stopped":
             return f"{who} {_verb(len(alike), 'is', 'are')} stopped, as by SIGSTOP{_at(self._own_site(culprit))}"
-        if error:
-            return f"{who} died of {error}{_at(_made_at(member.ending))}"
+        if member.death:
+            return (
+                f"{_who([each for each in alike if each.death == member.death])} {member.death}{_at(member.ended_at)}"
+            )
         if member.state == "dead":
-            return f"{who} {has} died{culprit.facts.get('death', '')}"
+            return f"{who} {has} died"
         if member.state == "unjoined":
             return f"{who} never joined"
         gone = "left the job" if member.state == "left" else "exited"
-        return f"{who} {has} {gone}{_at(_made_at(member.ending))} without making that call"
+        return f"{who} {has} {gone}{_at(member.ended_at)} without making that call"
 
     def _elsewhere(self, inner: Hang) -> str:
         from ..causes import explain  # which lists this family
@@ -246,7 +247,7 @@ class Teller:
     def _own_site(self, culprit: Node) -> Site | None:
         member, thread = culprit.facts["member"], culprit.facts["thread"]
         if member.ended:
-            return _made_at(member.ending) or culprit.seen_at
+            return member.ended_at
         return thread.site if thread else None
 
     # The chain.
@@ -325,11 +326,6 @@ def _disagreement(members: list[Member]) -> str:
 
 def _in_collective(thread: Node) -> bool:
     return thread.wait is not None and thread.wait["kind"] in ("collective", "gpu-sync", "stream")
-
-
-def _made_at(node: Node | None) -> Site | None:
-    site = Site(*recorded) if node and (recorded := node.data.get("site")) else None
-    return site if site and site.is_users else None
 
 
 def _quoted(site: Site | None) -> Site | None:

@@ -29,9 +29,9 @@ class Source(Protocol):
 # In order: outside evidence fills in the threads that the others lead to.
 SOURCES: list[Callable[[Job, Journals], Source]] = [
     RecordedWaits,
+    Ranks,
     AgentWaits,
     LoaderWorkers,
-    Ranks,
     ObservedWaits,
     RanksCompleted,
 ]

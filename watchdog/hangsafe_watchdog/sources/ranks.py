@@ -21,7 +21,7 @@ from ..jobs import Job
 from ..journals import Journal, Journals
 from ..outside.nodes import thread_node
 from ..ranks.exchange import EXCHANGE, Abroad
-from ..ranks.processes import Seen
+from ..ranks.processes import Seen, ended_rank, note_signals
 from ..ranks.unjoined import Unjoined
 
 if TYPE_CHECKING:
@@ -85,6 +85,9 @@ class Ranks:
         if not self._members:
             return
         self._tie_syncs(graph)
+        for world in self._worlds.values():
+            world.excuse_ranks()
+        note_signals(graph, self._ended.values())
         _name_loader_workers(graph, self._members)
         if EXCHANGE.asked_for() & {member.world for member in self._members if not member.host}:
             self._local = self._read_local(graph)
@@ -114,10 +117,8 @@ class Ranks:
         dead = {journal.path: journal for journal in self._journals if not journal.alive}
         count = len(self._ended)
         for path in dead.keys() - self._read_dead:
-            journal, nodes = dead[path], _nodes_of(dead[path])
-            if any(node.kind == "world" for node in nodes):
-                state = "exited" if journal.status["exited"] else "dead"
-                self._ended[path] = Seen(journal.status["pid"], nodes, state, time.monotonic_ns())
+            if seen := ended_rank(dead[path]):
+                self._ended[path] = seen
         self._read_dead = set(dead)
         if len(self._ended) > count and not any(self._is_rank(journal) for journal in self._journals):
             self._local = {}
