@@ -363,6 +363,7 @@ def start(
 def need_watchdog() -> None:
     """Start the thread if `lazy_watchdog` put it off. The engine, a stream and a raisable wait all do."""
 
+def on_deadlock(make_error: Callable[[Snapshot | None], BaseException], /) -> None: ...
 def started() -> bool: ...
 def stop() -> None:
     """Stop the watchdog thread and mark the journal as exited."""

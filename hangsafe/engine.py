@@ -15,8 +15,7 @@ import traceback
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn, Protocol
 
-# Diagnosis is loaded ahead, so that a DeadlockError waits for no import, which could itself block or fail.
-from hangsafe import _native, diagnosis, recording, runtime, settings  # noqa: F401
+from hangsafe import _native, recording, runtime, settings
 from hangsafe.errors import DeadlockError
 from hangsafe.sync import Barrier, Lock, Queue, QueueClosed, checked_timeout
 

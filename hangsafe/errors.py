@@ -4,6 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+# Loaded ahead, so that a DeadlockError waits for no import, which could itself block, or fail at exit.
+from hangsafe import _native, diagnosis
+from hangsafe.diagnosis.text import brief
+
 if TYPE_CHECKING:
     from hangsafe._native import Snapshot
 
@@ -33,15 +37,13 @@ def from_snapshot(frozen: Snapshot | None) -> DeadlockError:
     plain = "this wait is part of a deadlock"
     if frozen is None or frozen["incident"] is None:
         return DeadlockError(plain)
-    if frozen["incident"]["message"]:
-        # A watcher proved it, from more than this process's journal shows.
-        return DeadlockError(frozen["incident"]["message"])
     try:
-        from hangsafe import diagnosis
-
-        report = diagnosis.deadlock_report(frozen)
-        return DeadlockError(diagnosis.render(report), report)
+        report = diagnosis.explain_deadlock(frozen)
+        return DeadlockError(brief(report), report.to_json())
     except Exception as cause:  # The victim must get its DeadlockError whatever becomes of the explanation.
-        error = DeadlockError(plain)
+        error = DeadlockError(frozen["incident"]["message"] or plain)
         error.__cause__ = cause
         return error
+
+
+_native.on_deadlock(from_snapshot)

@@ -11,6 +11,9 @@ namespace {
 watchdog::Watchdog* the_watchdog = nullptr;
 int watchdog_pid = 0;
 
+// Kept, because nothing can be imported once the interpreter is shutting down.
+py::handle make_deadlock_error;
+
 void stop_watchdog() {
   if (watchdog_pid == ::getpid()) the_watchdog->stop();
 }
@@ -33,7 +36,8 @@ py::str start_runtime(const py::bytes& directory, bool small, double stall_after
 void raise_deadlock(uint64_t serial) {
   py::object frozen = py::none();
   if (const auto image = the_watchdog->frozen_for(serial)) frozen = snapshot_to_python(journal::Snapshot(*image));
-  const py::object error = call_python(py::module_::import("hangsafe.errors").attr("from_snapshot"), frozen);
+  if (!make_deadlock_error) py::module_::import("hangsafe.errors");
+  const py::object error = call_python(make_deadlock_error, frozen);
   PyErr_SetObject(reinterpret_cast<PyObject*>(Py_TYPE(error.ptr())), error.ptr());
 }
 
@@ -127,6 +131,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("need_watchdog", need_watchdog);
   module.def("started", [] { return journal::Journal::current() != nullptr; });
   module.def("stop", stop_watchdog);
+  module.def("on_deadlock", [](py::object function) { make_deadlock_error = function.release(); });
   module.def("gil", gil_id);
   bind_sites(module);
   bind_recording(module);

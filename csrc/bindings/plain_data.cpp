@@ -100,7 +100,8 @@ class Key {
   explicit Key(const char* name) : name_(name), key_(PyUnicode_InternFromString(name)) {}
 
   py::handle find(py::handle dict) const {
-    PyObject* value = PyDict_GetItem(dict.ptr(), key_);
+    PyObject* value = PyDict_GetItemWithError(dict.ptr(), key_);
+    if (!value && PyErr_Occurred()) throw py::error_already_set();
     return value == Py_None ? nullptr : value;
   }
 
@@ -113,6 +114,20 @@ class Key {
     }
   }
 
+  // pybind11's general conversion of a sequence would take longer than the solver.
+  void read_ids(py::handle dict, std::vector<graph::Id>& ids) const {
+    const py::handle found = find(dict);
+    if (!found || !PyList_CheckExact(found.ptr())) return read(dict, ids);
+    ids.resize(PyList_GET_SIZE(found.ptr()));
+    for (size_t i = 0; i < ids.size(); ++i) {
+      ids[i] = PyLong_AsUnsignedLongLong(PyList_GET_ITEM(found.ptr(), i));
+      if (ids[i] == UINT64_MAX && PyErr_Occurred()) {
+        PyErr_Clear();
+        return read(dict, ids);
+      }
+    }
+  }
+
   bool is(py::handle dict, const char* text) const {
     const py::handle found = find(dict);
     return found && PyUnicode_Check(found.ptr()) && PyUnicode_CompareWithASCIIString(found.ptr(), text) == 0;
@@ -120,7 +135,8 @@ class Key {
 
   template <typename Names, typename Value>
   void read_name(py::handle dict, const Names& names, Value& value) const {
-    std::string_view text = names[0];
+    if (!find(dict)) return;
+    std::string_view text;
     read(dict, text);
     const auto found = std::ranges::find(names, text);
     if (found == names.end()) throw py::value_error(std::string("unknown ") + name_ + " \"" + std::string(text) + "\"");
@@ -152,7 +168,7 @@ graph::Node node_from_python(py::handle dict) {
   if (!PyDict_Check(dict.ptr()) || !id.find(dict)) throw py::type_error("a node must be a dict with an \"id\"");
   graph::Node node;
   id.read(dict, node.id);
-  targets.read(dict, node.targets);
+  targets.read_ids(dict, node.targets);
   mode.read_name(dict, kModeNames, node.mode);
   provable.read(dict, node.provable);
   version.read(dict, node.version);

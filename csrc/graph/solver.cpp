@@ -1,20 +1,52 @@
 #include "graph/solver.h"
 
 #include <algorithm>
+#include <bit>
+#include <chrono>
 #include <numeric>
-#include <unordered_map>
 
 namespace hangsafe::graph {
 
+namespace {
+
+// Positions by id, in one flat table: with a node for each entry, cache misses were most of the solver's time.
+class Positions {
+ public:
+  explicit Positions(size_t count) : bits_(std::bit_width(count) + 1), slots_(size_t{1} << bits_) {}
+
+  // Negative until it is set.
+  int& operator[](Id id) {
+    const uint64_t mixed = (id ^ seed_) * 0x9e3779b97f4a7c15;
+    size_t slot = (mixed ^ mixed >> 32) * 0x9e3779b97f4a7c15 >> (64 - bits_);
+    while (slots_[slot].position >= 0 && slots_[slot].id != id) slot = (slot + 1) & (slots_.size() - 1);
+    slots_[slot].id = id;
+    return slots_[slot].position;
+  }
+
+ private:
+  struct Slot {
+    Id id = 0;
+    int position = -1;
+  };
+
+  // So that a hostile journal cannot choose ids that collide.
+  uint64_t seed_ = std::chrono::steady_clock::now().time_since_epoch().count();
+  int bits_;
+  std::vector<Slot> slots_;
+};
+
+}  // namespace
+
 Graph::Graph(std::span<const Node> nodes) {
-  std::unordered_map<Id, int> position;
-  position.reserve(nodes.size());
+  Positions positions(nodes.size());
+  nodes_.reserve(nodes.size());
+  first_edge_.reserve(nodes.size() + 1);
   for (const Node& node : nodes) {
-    auto [found, added] = position.try_emplace(node.id, size());
-    if (added) {
+    if (int& position = positions[node.id]; position < 0) {
+      position = size();
       nodes_.push_back(&node);
     } else {
-      nodes_[found->second] = &node;
+      nodes_[position] = &node;
     }
   }
   for (const Node* node : nodes_) {
@@ -22,8 +54,8 @@ Graph::Graph(std::span<const Node> nodes) {
     first_edge_.push_back(static_cast<int>(first));
     if (node->mode == Mode::gone) continue;
     for (Id target : node->targets) {
-      if (auto found = position.find(target); found != position.end()) {
-        edges_.push_back(found->second);
+      if (const int position = positions[target]; position >= 0) {
+        edges_.push_back(position);
       } else if (node->mode == Mode::any) {
         edges_.resize(first);
         break;

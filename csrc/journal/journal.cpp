@@ -1,10 +1,12 @@
 #include "journal/journal.h"
 
 #include <fcntl.h>
+#include <linux/futex.h>
 #include <pthread.h>
 #include <sys/mman.h>
 #include <sys/random.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 
 #include <mutex>
 #include <stdexcept>
@@ -226,6 +228,21 @@ void Journal::count_wait(Kind kind, int64_t duration_ns) {
   while (bucket < kWaitBuckets.size() && duration_ns * 1e-9 > kWaitBuckets[bucket]) ++bucket;
   add(header().kinds[kind].waits[bucket], 1);
   add(header().kinds[kind].waited_ns, duration_ns);
+}
+
+void Journal::rouse() {
+  if (load(attention_) != kRoused && std::atomic_ref(attention_).exchange(kRoused) == kDozing) {
+    ::syscall(SYS_futex, &attention_, FUTEX_WAKE_PRIVATE, 1);
+  }
+}
+
+bool Journal::doze(int64_t duration_ns) {
+  uint32_t expected = kQuiet;
+  if (!std::atomic_ref(attention_).compare_exchange_strong(expected, kDozing)) return false;
+  const timespec time{duration_ns / 1'000'000'000, duration_ns % 1'000'000'000};
+  ::syscall(SYS_futex, &attention_, FUTEX_WAIT_PRIVATE, kDozing, &time);
+  expected = kDozing;
+  return std::atomic_ref(attention_).compare_exchange_strong(expected, kQuiet);
 }
 
 void Entry::open(Journal& journal, bool thread) {

@@ -57,11 +57,18 @@ class Journal {
   void note(std::string_view kind, std::string_view text, Id thread = 0, Site site = 0);
   void count_wait(Kind kind, int64_t duration_ns);
 
+  // A thread that is about to block calls `rouse`, which makes a system call only if the watchdog is dozing. `doze`
+  // returns false at once if anyone has done so since `forget_rousing`, and true if it slept for the whole time.
+  void rouse();
+  void forget_rousing() { store(attention_, kQuiet); }
+  bool doze(int64_t duration_ns);
+
  private:
   Journal(char* bytes, const Sizes& sizes, std::string path, std::string problem);
   uint32_t add_text(uint32_t tag, std::string_view bytes);
   static void detach_in_child();
 
+  static constexpr uint32_t kQuiet = 0, kRoused = 1, kDozing = 2;
   static inline std::atomic<Journal*> current_{nullptr};
 
   char* bytes_;
@@ -72,6 +79,7 @@ class Journal {
   Slots node_slots_;
   Slots marker_slots_;
   std::atomic<Id> next_id_;
+  uint32_t attention_ = kQuiet;
 };
 
 // One node. Change `body`, then publish it. The owner makes sure that only one thread does so at a time.

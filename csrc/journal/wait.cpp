@@ -185,6 +185,7 @@ void Wait::wake() {
 
 int64_t Wait::next_sleep_ns(int64_t longest_ns) {
   if ((flags_ & kRaisable) && load(record_.failed) == serial_) throw WaitFailed{serial_};
+  if (!(flags_ & kIdle)) thread_.journal().rouse();
   if (!deadline_ns_) return longest_ns;
   const int64_t left = deadline_ns_ - now_ns();
   if (left <= 0) expire();

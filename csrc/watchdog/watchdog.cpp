@@ -12,7 +12,8 @@ using journal::now_ns;
 using journal::store;
 
 constexpr int64_t kMillisecond = 1'000'000;
-constexpr int64_t kTickNs = 60 * kMillisecond;  // Waking up is nearly all that an idle tick costs.
+constexpr int64_t kTickNs = 60 * kMillisecond;
+constexpr int64_t kDozeNs = 240 * kMillisecond;  // Waking up is nearly all that an idle tick costs.
 constexpr int64_t kConfirmNs = 5 * kMillisecond;
 constexpr int64_t kYoungWaitNs = 2 * kMillisecond;  // Most waits end before they are worth a look.
 constexpr int64_t kExamineEveryNs = 240 * kMillisecond;
@@ -61,9 +62,20 @@ bool Watchdog::pause(int64_t duration_ns) {
   return !stop_signal_.wait_for(lock, std::chrono::nanoseconds(duration_ns), [this] { return stopping_; });
 }
 
+// Returns false once it is time to stop.
+bool Watchdog::rest() {
+  if (judge_.suspicious()) return pause(kConfirmNs);
+  if (now_ns() - busy_ns_ > kDozeNs) {
+    if (journal_.doze(kDozeNs)) return true;
+    busy_ns_ = now_ns();
+  }
+  journal_.forget_rousing();
+  return pause(kTickNs);
+}
+
 void Watchdog::run() {
   pthread_setname_np(pthread_self(), kWatchdogThreadName);
-  while (pause(judge_.suspicious() ? kConfirmNs : kTickNs)) {
+  while (rest()) {
     try {
       tick();
     } catch (const std::exception& error) {
@@ -82,6 +94,7 @@ void Watchdog::tick() {
   Waits waits = scan_waits(now);
   waits.any |= gil_wanted_for > 0;
   waits.oldest = std::max(waits.oldest, gil_wanted_for);
+  if (waits.oldest > 0 || findings_open_) busy_ns_ = now;
   if (waits.digest == 0 && is_last_thread()) {
     finish();
     std::exit(0);
@@ -240,6 +253,7 @@ void Watchdog::stop() {
     stopping_ = true;
   }
   stop_signal_.notify_all();
+  journal_.rouse();
   if (thread_.joinable()) thread_.join();
   finish();
 }

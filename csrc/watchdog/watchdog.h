@@ -51,6 +51,7 @@ class Watchdog {
   void run();
   void finish();
   bool pause(int64_t duration_ns);
+  bool rest();
   void tick();
   Waits scan_waits(int64_t now) const;
   void examine(bool sample);
@@ -73,6 +74,7 @@ class Watchdog {
   int64_t examined_ns_ = 0;
   int64_t rest_until_ns_ = 0;
   bool findings_open_ = false;
+  int64_t busy_ns_ = 0;  // When it last had anything to watch.
   uint64_t incidents_ = 0;
   std::deque<std::string> incident_files_;
   int64_t summon_until_ns_ = 0;

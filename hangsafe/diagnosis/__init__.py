@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from .describe import describe, job_name, timestamp
 from .hang import frozen_hangs
 from .report import Cause, Job, Report
+from .sites import Site
 from .text import brief
 
 if TYPE_CHECKING:
@@ -20,14 +21,23 @@ if TYPE_CHECKING:
 
 def deadlock_report(snapshot: Snapshot) -> dict[str, Any]:
     """`DeadlockError.report`, from this process's frozen snapshot."""
+    return explain_deadlock(snapshot).to_json()
+
+
+def explain_deadlock(snapshot: Snapshot) -> Report:
     job = Job(job_name(sys.orig_argv), snapshot["pid"])
-    if hangs := frozen_hangs(snapshot):
-        return describe(hangs[0], job).to_json()
-    # The proof took other processes' journals, so all that this one knows is what the watcher told it.
     incident = snapshot["incident"]
-    summary = (incident and incident["message"]) or "A watcher proved that this wait can never end."
-    cause = Cause("cross-process", "read the watcher's report, which has the other processes' part.")
-    return Report("deadlock", summary, cause, timestamp(), job=job).to_json()
+    message = incident["message"] if incident else ""
+    if not message and (hangs := frozen_hangs(snapshot)):
+        return describe(hangs[0], job)
+    # The proof took other processes' journals, so all that this one knows is what the watcher told it.
+    victim = incident["victim"] if incident else None
+    waits = [wait for node in snapshot["nodes"] if (wait := node["wait"]) and wait["serial"] == victim]
+    sites = [Site(*wait["site"]).quoted() for wait in waits if wait["site"]]
+    cause = Cause("cross-process", "read the watcher's report, which has the other processes' part.", sites)
+    summary = message or "A watcher proved that this wait can never end."
+    seconds = round(waits[0]["seconds"], 3) if waits else 0.0
+    return Report("deadlock", summary, cause, timestamp(), seconds, job)
 
 
 def render(report: dict[str, Any]) -> str:

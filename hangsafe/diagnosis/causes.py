@@ -28,6 +28,14 @@ def _is_lock_order(hang: Hang) -> bool:
     return hang.is_cycle and only_locks and len(roots_of(hang, "lock")) > 1
 
 
+def _remedy_for_gone(hang: Hang) -> dict[str, object]:
+    left = hang.reached[hang.roots[0]]
+    verb = {"queue": "close", "barrier": "abort"}.get(left.kind) if left else None
+    if left and verb:
+        return {"remedy": f"have it {verb} {label(left)} in a `finally` block"}
+    return {"remedy": "release what it holds in a `with` or `finally` block"}
+
+
 def _gil_holder(hang: Hang) -> Node | None:
     holders = [holder for node in hang.reached if node.kind == "gil" for holder in hang.graph.blockers(node)]
     return holders[0] if holders and hang.verdict != "deadlock" else None
@@ -74,7 +82,8 @@ CAUSES = [
         "owner-gone",
         lambda hang: hang.roots[0].gone,
         "It depends on {root}, which has ended.",
-        "find out why {root} ended early, and release what it holds in a `with` or `finally` block.",
+        "find out why {root} ended early, and {remedy}.",
+        _remedy_for_gone,
     ),
     Rule(
         "pool-starved",
@@ -102,13 +111,6 @@ CAUSES = [
         CYCLE,
         "remove the wait at {site}: what it waits for cannot start until it is over. In an op, list the var in `reads` "
         "or push the rest as another op.",
-    ),
-    Rule(
-        "stream-stalled",
-        lambda hang: bool(roots_of(hang, "stream")),
-        ROOT[:-1] + "; a very long kernel looks the same.",
-        "check the kernels launched up to {site} for an endless loop, or a wait on a value that is never written."
-        + IF_EXPECTED,
     ),
     Rule(
         "completion-missing",

@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from datetime import datetime
 
-from .causes import explain
+from .causes import explain, rule_for
 from .chain import chain_for
 from .hang import Hang
 from .report import Job, Report
@@ -18,8 +18,9 @@ _PYTHON = re.compile(r"python[\d.]*t?")
 def describe(hang: Hang, job: Job) -> Report:
     """Everything that the graph alone can say. A watcher adds stacks and the environment."""
     summary, cause = explain(hang)
+    chain = (rule_for(hang).chain or chain_for)(hang)
     seconds = round(hang.seconds, 3)
-    return Report(hang.verdict, summary, cause, timestamp(), seconds, job, chain_for(hang), notes=[*hang.graph.notes])
+    return Report(hang.verdict, summary, cause, timestamp(), seconds, job, chain, notes=[*hang.graph.notes])
 
 
 def timestamp() -> str:

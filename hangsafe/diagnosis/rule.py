@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from .graph import Node
 from .hang import Hang
+from .report import Link
 from .sites import Site
 
 ROOT = "The root blocker is {root}{at}, which {doing}."
@@ -25,6 +26,7 @@ class Rule:
     hint: str
     words: Callable[[Hang], Mapping[str, object]] | None = None  # more words, or others in place of the usual
     sites: Callable[[Hang], list[Site]] | None = None  # in place of `blame.sites_for`, unless it finds none
+    chain: Callable[[Hang], list[Link]] | None = None  # in place of `chain.chain_for`
 
 
 def roots_of(hang: Hang, kind: str) -> list[Node]:

@@ -12,8 +12,9 @@ from .vocabulary import duration, listed
 WIDTH = 120
 SCREEN_LINKS = 12
 MAX_INDENT = 8
-MAX_TEXT_COLUMN = 64
+MAX_TEXT_COLUMN = 76
 MIN_CODE_COLUMN = 12
+GOOD_CODE_COLUMN = 24
 
 _TIMING = {
     "deadlock": "proven after {}",
@@ -79,23 +80,38 @@ def _paragraph(text: str) -> list[str]:
 
 
 def _chain(links: list[Link]) -> list[str]:
-    # Indent by rank rather than by depth, which jumps where lines were left out.
-    ranks = {depth: min(rank, MAX_INDENT) for rank, depth in enumerate(sorted({link.depth for link in links}))}
-    texts = []
-    for link in links:
-        rank = ranks[link.depth]
-        text = f"… {link.omitted} more" if link.omitted else printable(link.text)
-        texts.append(f"{'   ' * (rank - 1)}└─ {text}" if rank else text)
+    texts = [
+        branch + (f"… {link.omitted} more" if link.omitted else printable(link.text))
+        for link, branch in zip(links, _branches(links), strict=True)
+    ]
     places = [printable(link.site or "") for link in links]
-    text_width = min(max(map(len, texts)), MAX_TEXT_COLUMN)
+    text_width = max((len(text) for text in texts if len(text) <= MAX_TEXT_COLUMN), default=0)
     place_width = max(map(len, places))
     lines = []
     for link, text, place in zip(links, texts, places, strict=True):
         line = f"  {text:{text_width}}   {place:{place_width}}   "
         code = printable(link.site.code if link.site else "")
         room = WIDTH - len(line)
-        lines.append((line + _cut(code, room) if room >= MIN_CODE_COLUMN else line).rstrip())
+        if link.at_fault and room < min(len(code), GOOD_CODE_COLUMN):
+            # This is the line to read, so it gets a row of its own.
+            lines += [line.rstrip(), f"  {'':{text_width}}   {_cut(code, WIDTH - text_width - 5)}"]
+        else:
+            lines.append((line + _cut(code, room) if room >= MIN_CODE_COLUMN else line).rstrip())
     return lines
+
+
+def _branches(links: list[Link]) -> list[str]:
+    """What to draw before each line of the tree."""
+    # Indent by rank rather than by depth, which jumps where lines were left out.
+    ranks = {depth: min(rank, MAX_INDENT) for rank, depth in enumerate(sorted({link.depth for link in links}))}
+    branches = []
+    going_on: set[int] = set()  # The ranks at which a later line hangs from the same parent.
+    for link in reversed(links):
+        rank = ranks[link.depth]
+        trunk = "".join("│  " if level in going_on else "   " for level in range(1, rank))
+        branches.append(trunk + ("├─ " if rank in going_on and rank < MAX_INDENT else "└─ ") if rank else "")
+        going_on = {level for level in going_on if level < rank} | {rank}
+    return branches[::-1]
 
 
 def _cut(text: str, room: int) -> str:

@@ -35,7 +35,6 @@ WAITS = {
     "wait_all": "all pending ops",
     "exit": "pending ops at interpreter exit",
     "backpressure": "room to push another op",
-    "driver": "the driver call {name}",
 }
 
 # What a root blocker is doing, by its excuse or else its state.

@@ -131,7 +131,7 @@ def test_forking_while_the_engine_is_busy(tmp_path):
             if (pid := os.fork()) != 0:
                 assert os.waitpid(pid, 0)[1] == 0
 
-        threading.Thread(target=churn).start()
+        threading.Thread(target=churn, daemon=True).start()
         for _ in range(15):
             process = multiprocessing.get_context("fork").Process(target=child)
             process.start()

@@ -94,7 +94,8 @@ def test_a_watcher_sees_a_wait_fails_it_and_sees_the_process_die(tmp_path):
             with _native.Wait("collective", raisable=True) as wait:
                 wait.block()
         except hs.DeadlockError as error:
-            print(error, flush=True)
+            cause = error.report["cause"]
+            print(error.report["summary"], cause["kind"], cause["sites"][0]["code"], sep="|", flush=True)
         with _native.Wait("last") as wait:
             wait.block()
     """
@@ -104,7 +105,7 @@ def test_a_watcher_sees_a_wait_fails_it_and_sees_the_process_die(tmp_path):
         assert (status["pid"], status["alive"], list(status["oldest_waits"])) == (process.pid, True, ["collective"])
         [thread] = reader.snapshot()["nodes"]
         reader.fail_wait(thread["wait"]["serial"], "rank 1 is dead")
-        assert process.stdout.readline() == "rank 1 is dead\n"
+        assert process.stdout.readline().startswith('rank 1 is dead|cross-process|with _native.Wait("collective"')
         until(lambda: "last" in reader.status()["oldest_waits"])
     snapshot = reader.snapshot()
     assert not snapshot["alive"] and not snapshot["exited"] and snapshot["nodes"][0]["wait"]["kind"] == "last"

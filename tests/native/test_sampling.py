@@ -61,9 +61,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_verdict(tmp_path, case):
-    expected, code = CASES[case]
+def first_verdicts(tmp_path, code):
     with job(tmp_path, HELPERS + code) as process:
         reader, judge = _native.Reader(journal_of(tmp_path)), _native.Judge(1.5)
 
@@ -71,4 +69,25 @@ def test_verdict(tmp_path, case):
             time.sleep(0.2)
             return judge.observe(reader.snapshot(process.pid)["nodes"])
 
-        assert [finding["verdict"] for finding in until(observe)] == [expected]
+        return [finding["verdict"] for finding in until(observe)]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_verdict(tmp_path, case):
+    expected, code = CASES[case]
+    assert first_verdicts(tmp_path, code) == [expected]
+
+
+def test_the_watchdog_threads_own_work_is_not_the_jobs(tmp_path):
+    # The real one is busy only with a large graph, so a thread of the same name stands in for it.
+    code = """
+def busy():
+    with open("/proc/thread-self/comm", "w") as name:
+        name.write("hangsafe-watch")
+    forever(int)
+
+engine.push_async(kept.append, writes=[var])
+beside(busy)
+var.wait()
+"""
+    assert first_verdicts(tmp_path, code) == ["stalled"]

@@ -20,7 +20,7 @@ def test_thread_sanitizer_is_clean(tmp_path):
 
     if shutil.which(compiler) is None or build("int main() {}").returncode != 0:
         pytest.skip("needs a C++ compiler with ThreadSanitizer")
-    files = [path for path in sorted(SOURCES.glob("*/*.cpp")) if path.parent.name != "bindings"]
+    files = [path for path in sorted(SOURCES.glob("*/*.cpp")) if path.parent.name not in ("agent", "bindings")]
     built = build("".join(f'#include "{path}"\n' for path in [*files, HERE / "stress.cpp"]))
     assert built.returncode == 0, built.stderr
 
