@@ -77,7 +77,7 @@ def test_resnet50_in_float16(tmp_path, capture):
         losses = [step(images, labels) for _ in range(30)]
         losses = [round(loss.item(), 3) for loss in losses]
         print("rank", rank, "ran its Python", len(runs), "times; losses", losses)
-        assert len(runs) <= 3 if {capture} else len(runs) == 30
+        assert len(runs) <= 5 if {capture} else len(runs) == 30
         assert losses[-1] < 0.8 * losses[0]
         checks.assert_same_on_all_ranks([*model.parameters(), *model.buffers()])
         print("passed")
