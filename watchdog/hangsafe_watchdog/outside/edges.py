@@ -92,6 +92,8 @@ class Edges:
 
     def _recorded_wait(self, node: Node, process: Observed, thread: Thread) -> None:
         assert node.wait
+        if node.facts.get("only_if_lead") and self._leads and thread not in self._leads:
+            node.data["idle"] = True  # a helper program's main thread
         if thread in self._leads and thread.tries > 1:
             # A loop that takes turns between a timed wait and a sleep is one wait.
             node.wait["since_ns"] = min(node.wait["since_ns"], int(thread.quiet_since * 1e9))
@@ -121,6 +123,8 @@ class Edges:
             return
 
         self._locate(node, process, thread)
+        if process.stacks_are_coming:
+            node.data["expected_for"] = 1.0
         label = listed([end.label for end in ends], 2).replace(" and ", " or ")
         idle = thread not in self._leads or any(end.idle for end in ends)
         self._wait(node, thread, ends[0].kind, label, idle)
@@ -279,7 +283,7 @@ class Edges:
 
     def _has_unknown_ender(self, node: Node) -> bool:
         is_recorded = node.kind not in ("thread", "stream", "gpu") or bool(node.wait and node.wait["serial"])
-        return is_recorded and not node.gone and not node.data.get("targets")
+        return bool(node.facts.get("open_ended")) or (is_recorded and not node.gone and not node.data.get("targets"))
 
     def _is_timer(self, process: Observed, thread: Thread, ends_at: float) -> bool:
         if thread.call.kind == "futex" and any(end.kind == "gil" for end in self._ends(process, thread)):

@@ -93,7 +93,10 @@ class Ends:
             return ends
         if call.timed and _is_event_loop(stack):  # its tasks are in no stack, so only the agent can tell a poll
             return [End("sleep", "a timer", excuse="sleep")]
-        return self._sleep(process, thread, stack) if call.timed else [End("event", "an event", "thread-blocked")]
+        if call.timed:
+            return self._sleep(process, thread, stack)
+        # With none of the user's code under it, as in a notebook's kernel, the loop is waiting for work.
+        return [End("event", "an event", "thread-blocked", idle=not (stack and stack.site and stack.site.is_users))]
 
     def _pipe(self, process: Observed, link: str, fd: int, writes: bool) -> End:
         name = f'FIFO "{link}"' if link.startswith("/") else "a pipe"

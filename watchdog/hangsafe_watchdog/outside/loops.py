@@ -88,7 +88,7 @@ def _counts(test: ast.expr | None, loop: ast.For | ast.While) -> bool:
     condition = ast.unparse(test)
     if _CLOCK.search(condition) or f"{condition}.pop" in ast.unparse(loop):
         return True
-    stepped = [each.target for each in loop.body if isinstance(each, ast.AugAssign)]
+    stepped: list[ast.expr] = [each.target for each in loop.body if isinstance(each, ast.AugAssign)]
     stepped += [loop.target] if isinstance(loop, ast.For) else []
     # A call may ask the world, as `exists(name % attempt)` does.
     asks = any(isinstance(each, ast.Call) and ast.unparse(each.func) != "len" for each in ast.walk(test))

@@ -16,6 +16,7 @@ from .loops import Loop, loop_around, pauses_on_purpose
 from .threads import Thread
 
 _MULTIPROCESSING_SERVICE = re.compile(r"from multiprocessing\.(resource_tracker|forkserver) import")
+_DUMP_S, _DUMP_TRIES = 4.0, 3
 _IS_PYTHON = re.compile(r"python[\d.]*[dt]*( \(deleted\))?")
 
 
@@ -73,6 +74,11 @@ class Observed:
         parent = procfs.read(self.process.parent, "cmdline")  # a fork server's children keep its command line
         return not _MULTIPROCESSING_SERVICE.search(parent)
 
+    @property
+    def stacks_are_coming(self) -> bool:
+        """A dump that does not pause its process fails now and then, which must not decide a verdict."""
+        return 0 < self._failures < _DUMP_TRIES
+
     def children(self) -> list[int]:
         tids = numbers_in(f"/proc/{self.pid}/task")
         if not os.path.exists(f"/proc/self/task/{os.getpid()}/children"):  # not every kernel has it
@@ -111,7 +117,7 @@ class Observed:
         self._stacks_at, self._stacks = now, {}
         if not self.is_python:
             return
-        for stack in stacks.python_stacks(self.process):
+        for stack in stacks.python_stacks(self.process, _DUMP_S):
             frames = _own_frames([Site(each.file, each.line, each.function) for each in stack.frames])
             (thread,) = stack.threads
             main = self.threads.get(self.pid)
