@@ -11,6 +11,7 @@ from hangsafe.diagnosis.sites import Site
 
 from ..jobs import Job
 from ..journals import Journals
+from ..outside.loops import loop_around
 from .children import Children, Marked, point
 
 _GUESSED = (marks.OPEN, marks.SHARED, marks.ALARM)
@@ -45,8 +46,11 @@ class AgentWaits:
             if node in reached:
                 _drop_those_behind(graph, node, marked)
                 _excuse_timeouts(graph, node, marked)
+                node.facts["open_ended"] = not any("died" in each.facts for each in graph.blockers(node))
         for waiter in waiters:
             _leave_to_lead(graph, waiter, marked)
+            if any(each in marked.roles or each.kind in ("end", "future") for each in graph.blockers(waiter)):
+                waiter.facts["only_if_lead"] = waiter.data.get("tid") == waiter.pid
 
     def _note_first_tries(self, waiters: list[Node]) -> None:
         """A timed wait that has not been retried may be no more than a sleep."""
@@ -63,7 +67,10 @@ def _describe(graph: Graph, node: Node, marked: Marked) -> None:
     node.seen_at = Site(*site) if (site := node.data.get("site")) else None
     role, text = marked.roles[node]
     if role == marks.TASK:
-        if text:
+        if text == "sleep" and _only_polls(node):
+            node.data.update({"progress": 0, "activity": marked.activity(node.pid)})
+            node.facts["doing"] = "only sleeps and tries again"
+        elif text:
             node.data.update({"excuse": "sleep", "expected_for": 1.0 if text == "timer" else 0.0})
         return
     node.facts.update(label=node.name, doing=text, died=text)
@@ -73,6 +80,14 @@ def _describe(graph: Graph, node: Node, marked: Marked) -> None:
             thread.facts.update(doing=text, died=text)
             thread.seen_at = node.seen_at
     point(node, [])
+
+
+def _only_polls(task: Node) -> bool:
+    """Whether it has woken time and again in a loop that awaits nothing else, and that only others can end."""
+    loop = loop_around(task.pid, [task.site]) if task.site and task.data.get("progress", 0) > 2 else None
+    if loop is None or loop.bounded or loop.endless:
+        return False
+    return len(re.findall(r"\b(await|async|yield)\b|\.put_nowait\(|\.get_nowait\(", loop.code)) == 1
 
 
 def _settle_lock(graph: Graph, waiter: Node, marked: Marked) -> None:

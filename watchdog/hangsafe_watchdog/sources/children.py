@@ -71,6 +71,10 @@ class _Dead:
         known = -self.code in signal.valid_signals() and -self.code < signal.SIGRTMIN
         return f"was killed by {signal.Signals(-self.code).name if known else f'signal {-self.code}'}"
 
+    @property
+    def is_untimely(self) -> bool:
+        return bool(self.crash or self.locks) or self.code not in (0, -signal.SIGTERM)
+
     def node(self, graph: Graph) -> Node:
         node = new_node(graph, self.parent or self.pid, "death", self.name, self.pid)
         node.facts.update(label=f"process {self.pid}", doing=self.how, died=self.how)
@@ -78,6 +82,7 @@ class _Dead:
             node.facts["label"] = f"process {self.name} (pid {self.pid})"
         node.facts["exit_code"] = self.code
         node.seen_at = self.site
+        node.data["since_ns"] = self.at_ns
         return node
 
 
@@ -120,6 +125,9 @@ class Children:
     def link(self, graph: Graph, marked: Marked) -> None:
         self.remember_dead()
         self._learn_exit_codes(marked)
+        # A death may also explain a wait that is only seen from outside.
+        for dead in {dead.parent: dead for dead in self._dead.values() if dead.is_untimely}.values():
+            dead.node(graph)
         for node in marked.of(marks.PID):
             self._link_process(graph, node, marked)
         for node in marked.of(marks.SHARED_LOCK):
@@ -179,8 +187,6 @@ class Children:
         recent = [
             dead
             for dead in self._dead.values()
-            if (dead.crash or dead.code not in (0, -signal.SIGTERM) or dead.locks)
-            and dead.at_ns > began - _BLAMED_FOR_NS
-            and marked.founder(dead.parent) == founder
+            if dead.is_untimely and dead.at_ns > began - _BLAMED_FOR_NS and marked.founder(dead.parent) == founder
         ]
         return [dead.node(graph) for dead in recent[-1:]]
