@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from _weakref import ref
 
 from hangsafe import _native
@@ -10,7 +11,7 @@ from hangsafe.agent import marks, parties
 from hangsafe.agent.enders import awaited
 from hangsafe.agent.processes import workers_of
 from hangsafe.agent.references import name_of
-from hangsafe.agent.threads import party_of
+from hangsafe.agent.threads import STAND_INS, party_of
 from hangsafe.agent.waits import DESCRIBERS
 from hangsafe.agent.wrapping import around, guarded
 
@@ -50,6 +51,13 @@ def install_threads(module: Any) -> None:
 
 def install_processes(module: Any) -> None:
     around(module.ProcessPoolExecutor, "submit", _submit)
+    STAND_INS["_ExecutorManagerThread"] = _workers_managed_by
+
+
+def _workers_managed_by(manager: Any) -> _native.Node:
+    return workers_of(
+        manager.executor_reference() or manager, list(manager.processes.values()), [manager], sys._getframe()
+    ).node
 
 
 def _submit(real: Callable[..., Any], executor: object, /, *args: Any, **kwargs: Any) -> Any:

@@ -57,6 +57,10 @@ def install_queues(module: Any) -> None:
     around(module.SimpleQueue, "get", _get)
 
 
+def install_pool(module: Any) -> None:
+    around(module.Pool, "join", _join_pool)
+
+
 # Children
 
 
@@ -222,13 +226,25 @@ def workers_of(pool: object, processes: list[Any], helpers: list[Any], frame: Fr
     return known
 
 
+def _workers_of_pool(pool: Any, frame: FrameType | None) -> Awaited:
+    return workers_of(pool, list(pool._pool), [pool._task_handler, pool._result_handler], frame)
+
+
+def _join_pool(real: Callable[..., None], pool: object) -> None:
+    def describe() -> _native.Wait:
+        workers = _workers_of_pool(pool, sys._getframe()).node
+        return _native.Wait("join", [workers], name="a pool", provable=False, idle=not parties.leads())
+
+    wait_during(lambda: real(pool), guarded(describe) if _native.started() else None, lambda: True)
+
+
 def _pool_result(blocked: Blocked, variables: dict[str, Any]) -> Plan | None:
     pool = getattr(variables["self"], "_pool", None)
     if pool is None:
         return None
 
     def refresh() -> Awaited:
-        return workers_of(pool, list(pool._pool), [pool._task_handler, pool._result_handler], blocked.frame)
+        return _workers_of_pool(pool, blocked.frame)
 
     return blocked.wait("future", [refresh().node]), refresh
 

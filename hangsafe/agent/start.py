@@ -30,6 +30,7 @@ HOOKS = {
     "multiprocessing.popen_fork": ("processes", "install_popen"),
     "multiprocessing.popen_forkserver": ("processes", "install_popen"),
     "multiprocessing.synchronize": ("processes", "install_synchronize"),
+    "multiprocessing.pool": ("processes", "install_pool"),
     "multiprocessing.queues": ("processes", "install_queues"),
     "asyncio.selector_events": ("tasks", "install"),
     "torch.distributed.distributed_c10d": ("torch_collectives", "install"),

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from typing import Any
 
 _PARTY = "_hangsafe_party"
+# By class name, threads whose end is up to something else.
+STAND_INS: dict[str, Callable[[Any], _native.Node | None]] = {}
 _exiting: int | None = None  # The ident of the thread that is shutting the interpreter down.
 
 
@@ -110,8 +112,12 @@ def _join_wait(thread: Any, party: parties.Party | None, timeout: float | None) 
         return None
     if party and party.id == _native.thread_id():  # The real call raises.
         return None
+    if party and _exiting != get_ident() and native.is_waiting():  # Whoever recorded that wait knows more.
+        return None
     kind = "shutdown" if _exiting == get_ident() else "join"
     ends = [party.end] if party and party.end else []
+    if (stands_for := STAND_INS.get(type(thread).__name__)) and (node := stands_for(thread)):
+        return _native.Wait(kind, [node], name="a pool", timeout=timeout, provable=False, idle=not parties.leads())
     name = str(getattr(thread, "_name", ""))
     return _native.Wait(kind, ends, name=name, timeout=timeout, provable=bool(ends), idle=not parties.leads())
 

@@ -189,7 +189,7 @@ CAUSES = [
     Rule(
         "left-by-fork",
         _hung(_forked),
-        "Pid {child} inherited {thing} through a fork. In the parent {thread} {tie}, and a fork copies no other thread.",
+        "Pid {child} inherited {thing} through a fork. In the parent {thread} {tie}, and fork copies no other thread.",
         'start processes with the "spawn" or "forkserver" method, or fork before any thread is started.',
         words=_fork_words,
         sites=_fork_sites,

@@ -11,7 +11,7 @@ from hangsafe.diagnosis.sites import Site
 
 from ..jobs import Job
 from ..journals import Journals
-from ..outside.loops import loop_around
+from ..outside.loops import loop_around, pauses_on_purpose
 from .children import Children, Marked, point
 
 _GUESSED = (marks.OPEN, marks.SHARED, marks.ALARM)
@@ -59,8 +59,17 @@ class AgentWaits:
             if (wait := node.wait) and wait["deadline_ns"]:
                 key = (node.id, wait["since_ns"])
                 tries[key] = self._tries.get(key, wait["serial"])
-                node.facts["first_try"] = tries[key] == wait["serial"]
+                node.facts["first_try"] = tries[key] == wait["serial"] or _is_paced(node)
         self._tries = tries
+
+
+def _is_paced(waiter: Node) -> bool:
+    """Whether its tries are the turns of a loop that ends by itself, as in `for _ in range(9): stop.wait(1)`."""
+    site = waiter.site
+    if not (waiter.wait and site and site.is_users and waiter.wait["kind"] in ("event", "condition")):
+        return False
+    loop = loop_around(waiter.pid, [site])
+    return loop is not None and loop.bounded and pauses_on_purpose(waiter.pid, site)
 
 
 def _describe(graph: Graph, node: Node, marked: Marked) -> None:

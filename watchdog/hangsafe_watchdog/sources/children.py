@@ -86,6 +86,18 @@ class _Dead:
         return node
 
 
+def _replacements(graph: Graph, pool: Node, marked: Marked) -> list[Node]:
+    """The workers that a Pool has started since it was last looked at, in place of those that have ended."""
+    known = [each for each in graph.blockers(pool) if each.kind == "process"]
+    if all(each.data["targets"] for each in known):
+        return []
+    names = {each.name for each in known}
+    children = [node for pid, node in marked.selves.items() if marked.parents.get(pid) == pool.pid]
+    return [
+        thread_node(graph, new.pid, new.pid) for new in children if "PoolWorker" in new.name and new.name not in names
+    ]
+
+
 class Children:
     def __init__(self, journals: Journals) -> None:
         self._journals = journals
@@ -141,7 +153,7 @@ class Children:
         for node in marked.of(marks.WORKERS):
             if node.kind == "workers" and not any(each.kind == "thread" for each in graph.blockers(node)):
                 working = [each for each in graph.blockers(node) if each.kind != "process" or each.data["targets"]]
-                point(node, [*self._deaths(graph, node, marked), *working])
+                point(node, [*self._deaths(graph, node, marked), *working, *_replacements(graph, node, marked)])
 
     def _learn_exit_codes(self, marked: Marked) -> None:
         for node in marked.of(marks.CHILD_EXIT):
