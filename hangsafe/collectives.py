@@ -290,7 +290,7 @@ def node_at(site: Site | None, kind: str, name: str) -> _native.Node:
     if site is None:
         return _make_node(kind, name)
     code = _make_node.__code__.replace(co_filename=site[0], co_firstlineno=max(site[1], 1), co_name=site[2])
-    return type(_make_node)(code, globals())(kind, name)  # type: ignore[call-arg]
+    return type(_make_node)(code, globals())(kind, name)
 
 
 # On one line, so that the line of its call is its first.

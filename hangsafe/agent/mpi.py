@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import atexit
 import ctypes
 import functools
 import gc
+import os
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -168,9 +170,22 @@ class _Recorder:
             if not request and (op := self._requests.pop(id(request), None)):
                 op.finish()
 
-    def leave(self) -> None:
+    def finalize(self, original: Callable[[], None]) -> None:
         if self._world:
             self._world.leave()
+        with _finalizing():
+            original()
+
+
+def _finalizing() -> _native.Wait:
+    """It waits for the other ranks, which may have any amount of work left."""
+    return _native.Wait("exit-mpi", name="MPI_Finalize", provable=False, idle=True)
+
+
+def _at_exit(pid: int) -> None:
+    """mpi4py finalizes after Python has shut down, so the wait has to outlive every module."""
+    if pid == os.getpid():
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(_finalizing().__enter__()))
 
 
 def _replace(owner: type, name: str, make: Callable[[Any], Any]) -> None:
@@ -272,6 +287,8 @@ def install(mpi: ModuleType) -> None:
         for which in ("", "all", "any", "some"):
             _hook_requests(recorder, mpi, verb + which)
     # Finalizing waits for the other ranks, so a rank that leaves early hangs the job instead of ending it.
-    setattr(mpi, "Finalize", _before(recorder.leave, mpi.Finalize))  # noqa: B010
+    finalize = mpi.Finalize
+    vars(mpi)["Finalize"] = functools.wraps(finalize)(lambda: recorder.finalize(finalize))
+    atexit.register(_at_exit, os.getpid())
     sys.exit = _before(lambda *_: collectives.exit_at(_native.user_site()), sys.exit)
     recorder.start()

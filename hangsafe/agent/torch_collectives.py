@@ -36,6 +36,7 @@ class _Span:
 
     def __init__(self) -> None:
         self.ops: list[Op] = []
+        self.tasks: set[int] = set()
         self.site = _native.user_site()
         self.thread = _native.thread_id()
         self._wait: _native.Wait | None = None
@@ -147,6 +148,7 @@ class _Recorder:
         _wrap(distributed, "_broadcast_coalesced", self._blocking)
         _wrap(distributed, "_verify_params_across_processes", self._blocking)
         _wrap(distributed.Reducer, "_rebuild_buckets", self._blocking)
+        _wrap(distributed.Reducer, "_delay_all_reduce", self._blocking)
         _wrap(torch.cuda, "synchronize", self._synchronize)
         _wrap(torch.autograd, "_engine_run_backward", self._run_backward)
 
@@ -204,7 +206,7 @@ class _Recorder:
             if not 0 <= given[signature.peer] < len(group.members):
                 return None
             peer = group.members[given[signature.peer]]
-        if group.device:
+        if group.device and either is not None:
             self._device = either.device.index
         if group.device and signature.uneven_on_device:
             agreed = None
@@ -242,7 +244,9 @@ class _Recorder:
             span.ops.append(op)
             span.begin_wait()
         elif (span := self.backward) and self.torch._C._current_graph_task_id() != -1:
-            if not span.ops:
+            # Checkpointing runs passes inside the pass, and DDP waits at the end of whichever fills its last bucket.
+            if (task := self.torch._C._current_graph_task_id()) not in span.tasks:
+                span.tasks.add(task)
                 self._after_gradients(span.begin_wait, then=span.end_wait)
             span.ops.append(op)
         elif not _calls.from_python and (tensor := first_tensor(output)) is not None and not tensor.is_sparse:

@@ -107,12 +107,13 @@ class World:
         root = self._side(call.peer, group) if call.peer is not None else None
         from_root = call.kind in _FROM_ROOT and call.peer is not None and (not root or root.count() < sequence)
         key = (group.key, sequence, bool(missing))
-        if not (node := self._nodes.get(key)):
+        if key not in self._nodes:
             needed = [call.peer] if from_root and call.peer is not None else missing
             blockers = self._blockers(needed, op, variants[0] if variants else [])
             node = self._meeting(key, Meeting("missing" if blockers else "entered", op, sequence, variants), blockers)
             if not blockers:
                 self._count_traffic(node, group, [each.group.member for ops in variants for each in ops])
+        node = self._nodes[key]
         if not missing:  # but one that has entered may have died since
             return node, waited and not (group.device and group.member.library == "torch")
         # A rooted collective may finish on some ranks before others have entered it, though not on one alone.
@@ -274,8 +275,8 @@ class World:
 def _merged(variants: dict[object, list[Op]]) -> list[list[Op]]:
     """Commonest first. A call that gave no size agrees with any of its kind."""
     alike = sorted(variants.values(), key=len, reverse=True)
-    sized = Counter(ops[0].call.signature[:2] for ops in alike if ops[0].call.count != "-")
-    for ops in [ops for ops in alike if ops[0].call.count == "-" and sized[ops[0].call.signature[:2]]]:
+    sized = Counter(ops[0].call.signature[:2] for ops in alike if ops[0].call.elements != "-")
+    for ops in [ops for ops in alike if ops[0].call.elements == "-" and sized[ops[0].call.signature[:2]]]:
         alike.remove(ops)
         next(each for each in alike if each[0].call.signature[:2] == ops[0].call.signature[:2]).extend(ops)
     return alike

@@ -28,7 +28,7 @@ class Call(NamedTuple):
     sequence: int
     peer: int | None
     tag: int
-    count: str
+    elements: str
     dtype: str
     shape: str
 
@@ -38,7 +38,7 @@ class Call(NamedTuple):
 
     @property
     def signature(self) -> tuple[str, int | None, str, str]:
-        return self.kind, self.peer, self.count, self.dtype
+        return self.kind, self.peer, self.elements, self.dtype
 
 
 @dataclass(eq=False, slots=True)

@@ -58,15 +58,15 @@ def story_of(hang: Hang) -> Story | None:
 
 def _story(hang: Hang) -> Story | None:
     graph = hang.graph
-    if not any(node.kind == "meeting" for node in graph.nodes.values()):
+    if not any("meeting" in node.facts for node in graph.nodes.values()):
         return None
     # The judge names only those that have waited long enough, and a rank at fault is often the first to.
-    threads = dict.fromkeys([*hang.waiters, *graph.waiting_for(hang.roots)])
-    behind = _leading_to(graph, list(threads), hang.roots)
+    behind = _leading_to(graph, hang.roots)
+    threads = [node for node in behind if node.wait and not node.data.get("idle")]
     waiters = [waiter for thread in threads if (waiter := _waiter(graph, thread, behind))]
     if not waiters:
         return None
-    waiters.sort(key=lambda waiter: waiter.member.rank)
+    waiters.sort(key=lambda waiter: (waiter.member.rank, waiter.op.call.sequence))
     roots = set(hang.roots)
 
     for state, kind in ("setup", "ranks-inconsistent"), ("mismatch", "collective-mismatch"):
@@ -113,15 +113,14 @@ def _state_of(root: Node) -> str:
     return root.facts["state"] if root.kind == "unseen-ranks" else ""
 
 
-def _leading_to(graph: Graph, starts: list[Node], ends: list[Node]) -> set[Node]:
-    """The nodes on any way from `starts` to `ends`."""
-    waited_by: dict[Node, list[Node]] = {}
-    for node in graph.reach(starts):
-        for blocker in graph.blockers(node):
-            waited_by.setdefault(blocker, []).append(node)
+def _leading_to(graph: Graph, ends: list[Node]) -> set[Node]:
+    waited_by: dict[int, list[Node]] = {}
+    for node in graph.nodes.values():
+        for target in node.data.get("targets", ()):
+            waited_by.setdefault(target, []).append(node)
     found, stack = set(ends), list(ends)
     while stack:
-        new = [node for node in waited_by.get(stack.pop(), ()) if node not in found]
+        new = [node for node in waited_by.get(stack.pop().id, ()) if node not in found]
         found.update(new)
         stack += new
     return found

@@ -74,7 +74,7 @@ def _folded(waiters: list[Waiter]) -> list[list[Waiter]]:
         call, data = waiter.op.call, waiter.op.node.data
         # A ring of sends has another peer on every rank.
         peer = None if call.lane and len(waiters) > _MOST_CLAUSES else call.peer
-        key = (waiter.op.group.key, call._replace(group="", peer=peer), data.get("site"))
+        key = (waiter.op.group.key, call.kind, call.sequence, peer, call.tag, call.dtype, call.shape, data.get("site"))
         alike.setdefault(key, []).append(waiter)
     return list(alike.values())
 
@@ -122,7 +122,7 @@ class Teller:
         reached = hang.graph.reach([thread])
         # Ranks that wait behind it are no part of its own story, and leaving them out ends the recursion.
         graph = Graph(hang.graph.now_ns)
-        graph.nodes = {number: node for number, node in hang.graph.nodes.items() if node.kind != "meeting"}
+        graph.nodes = {number: node for number, node in hang.graph.nodes.items() if "meeting" not in node.facts}
         roots = [root for root in hang.roots if root in reached and root.kind != "meeting"]
         return Hang(hang.verdict, graph, [thread], roots or [thread], hang.quiet_for)
 
@@ -303,7 +303,7 @@ def _called(ops: list[Op]) -> str:
 
 def _difference(variants: list[list[Op]]) -> str:
     calls = [ops[0].call for ops in variants]
-    aspects = [("order", "kind"), ("root", "peer"), ("shape", "count"), ("dtype", "dtype")]
+    aspects = [("order", "kind"), ("root", "peer"), ("shape", "elements"), ("dtype", "dtype")]
     differing = [word for word, name in aspects if len({getattr(call, name) for call in calls}) > 1]
     clauses = [_called(ops) + _at(ops[0].site) for ops in variants[:_MOST_CLAUSES]]
     clauses += [f"{len(variants) - _MOST_CLAUSES} more"] if len(variants) > _MOST_CLAUSES else []

@@ -25,6 +25,7 @@ _FRESH_WAIT_S = 0.5  # how long an answer waits for the watcher's next look
 _TIMEOUT_S = 1.5
 _PAUSE_S = 0.1
 _STALE_S = 2.0
+_WARM_UP_S = 4.0  # for a peer's watcher to make its first snapshot
 _GIVE_UP_S = 20.0  # a peer's watcher pauses while it takes stacks
 _MOST_BYTES = 64 << 20
 _MOST_OFFERS = 256
@@ -100,10 +101,11 @@ class Exchange:
             self._waiting_abroad.update(dict.fromkeys(set(waiting) & set(worlds), asked))
 
             def offers() -> list[_Offer]:
-                return [offer for offer in self._offers.values() if offer.worlds.intersection(worlds)]
+                current = [each for each in self._offers.values() if each.final or asked - each.made < 2 * _GIVE_UP_S]
+                return [offer for offer in current if offer.worlds.intersection(worlds)]
 
             self._changed.wait_for(lambda: any(offer.made > asked for offer in offers()), _FRESH_WAIT_S)
-            parts = ",".join(each.text for each in offers() if each.final or asked - each.made < 2 * _GIVE_UP_S)
+            parts = ",".join(offer.text for offer in offers())
         head = json.dumps({"version": wire.VERSION, "watcher": self._identity, "now_ns": time.monotonic_ns()})
         return f'{head[:-1]}, "parts": [{parts}]}}'.encode()
 
@@ -125,7 +127,7 @@ class Exchange:
 @dataclass(frozen=True)
 class _Answer:
     at: float
-    worlds: frozenset[str]
+    worlds: dict[str, float]  # since when each has been asked for without a break
     parts: dict[int, tuple[wire.Part, bool]] = field(default_factory=dict)  # with whether it is final
     problem: str = ""
 
@@ -134,7 +136,7 @@ class _Peer:
     def __init__(self, exchange: Exchange, address: str, token: str | None) -> None:
         self._exchange, self._address, self._token = exchange, address, token
         self._decoder: wire.Decoder | None = None
-        self._answer = _Answer(0.0, frozenset())
+        self._answer = _Answer(0.0, {})
         self._is_self = False  # a hosts file names every host
         threading.Thread(target=self._run, name=f"peer {address}", daemon=True).start()
 
@@ -144,38 +146,42 @@ class _Peer:
             return
         if world not in answer.worlds or now - answer.at > _STALE_S + _TIMEOUT_S:
             found.pending = True
-        elif answer.problem:
+            return
+        if answer.problem:
             found.unreachable[self._address] = answer.problem
-        else:
-            for part, final in answer.parts.values():
-                if any(node.kind == "world" and node.name == world for each in part.processes for node in each.nodes):
-                    self._add_part(found, part, age=0.0 if final else now - part.made_ns / 1e9, final=final)
-
-    def _add_part(self, found: Abroad, part: wire.Part, age: float, final: bool) -> None:
-        if age > _GIVE_UP_S:
-            found.unreachable[self._address] = "its watcher has stopped looking"
-        elif age > _STALE_S:
-            found.pending = True
-        else:
-            # Each graph edits its nodes. Ranks that have ended cannot change, so one read of them is enough.
-            copies = [
-                dataclasses.replace(each, nodes=list(map(_copy, each.nodes)), confirmed=each.confirmed or final)
-                for each in part.processes
-            ]
-            found.processes += copies
-            found.reporting += copies if part.reports else []
+            return
+        asked_for = now - answer.worlds[world]
+        parts = [(part, final) for part, final in answer.parts.values() if part.has(world)]
+        found.pending |= not parts and asked_for < _WARM_UP_S
+        for part, final in parts:
+            age = 0.0 if final else now - part.made_ns / 1e9
+            if min(age, asked_for) > _GIVE_UP_S:
+                found.unreachable[self._address] = "its watcher has stopped looking"
+            elif age > _STALE_S:
+                found.pending = True
+            else:
+                # Each graph edits its nodes. Ranks that have ended cannot change, so one read of them is enough.
+                copies = [
+                    dataclasses.replace(each, nodes=list(map(_copy, each.nodes)), confirmed=each.confirmed or final)
+                    for each in part.processes
+                ]
+                found.processes += copies
+                found.reporting += copies if part.reports else []
 
     def _run(self) -> None:
         failures = 0
         while not self._is_self:
             question = self._exchange.next_question()
+            now = time.monotonic()
+            earlier = self._answer.worlds if now - self._answer.at < _STALE_S else {}
+            worlds = {name: earlier.get(name, now) for name in question}
             try:
-                self._answer, failures = self._decode(self._fetch(question), frozenset(question)), 0
+                self._answer, failures = self._decode(self._fetch(question), worlds), 0
             except Exception as error:  # whatever the other end sends, this thread must go on
                 failures += 1
                 if failures > 1 or not self._answer.parts:  # one lost answer is not yet a lost host
                     problem = getattr(error, "strerror", None) or str(error) or type(error).__name__
-                    self._answer = _Answer(time.monotonic(), frozenset(question), problem=problem)
+                    self._answer = _Answer(time.monotonic(), worlds, problem=problem)
             time.sleep(_PAUSE_S * (1 + len(self._exchange.peers) / 32))
 
     def _fetch(self, question: dict[str, bool]) -> Any:
@@ -195,7 +201,7 @@ class _Peer:
         finally:
             connection.close()
 
-    def _decode(self, sent: Any, worlds: frozenset[str]) -> _Answer:
+    def _decode(self, sent: Any, worlds: dict[str, float]) -> _Answer:
         if sent["version"] != wire.VERSION:
             raise ValueError(f"it speaks version {sent['version']!r}, and this hangsafe version {wire.VERSION}")
         self._is_self = self._exchange.is_self(sent["watcher"])

@@ -41,6 +41,9 @@ class Part:
     made_ns: int
     processes: list[Seen]
 
+    def has(self, world: str) -> bool:
+        return any(node.kind == "world" and node.name == world for each in self.processes for node in each.nodes)
+
 
 class Decoder:
     """For one peer. Raises ValueError, TypeError, KeyError or the like for an answer that is not in the format."""

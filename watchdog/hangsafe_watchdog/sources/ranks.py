@@ -56,6 +56,10 @@ class Ranks:
 
     def oldest_wait(self) -> float:
         self._remember_ended()
+        if EXCHANGE.peers and any(
+            each.status["oldest_waits"].get("collective", 0) > _OLD_WAIT_S for each in self._journals
+        ):
+            return math.inf  # the peers' answers take time too
         asked = EXCHANGE.asked_for()
         if not asked:
             return 0.0
