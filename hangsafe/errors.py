@@ -38,7 +38,7 @@ def from_snapshot(frozen: Snapshot | None) -> DeadlockError:
     if frozen is None or frozen["incident"] is None:
         return DeadlockError(plain)
     try:
-        report = diagnosis.explain_deadlock(frozen)
+        report = diagnosis.deadlock_report(frozen)
         return DeadlockError(brief(report), report.to_json())
     except Exception as cause:  # The victim must get its DeadlockError whatever becomes of the explanation.
         error = DeadlockError(frozen["incident"]["message"] or plain)

@@ -7,24 +7,19 @@ Data flows one way. Sources fill a `graph.Graph`, the native solver's verdict on
 from __future__ import annotations
 
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from .describe import describe, job_name, timestamp
 from .hang import frozen_hangs
 from .report import Cause, Job, Report
 from .sites import Site
-from .text import brief
 
 if TYPE_CHECKING:
     from hangsafe._native import Snapshot
 
 
-def deadlock_report(snapshot: Snapshot) -> dict[str, Any]:
-    """`DeadlockError.report`, from this process's frozen snapshot."""
-    return explain_deadlock(snapshot).to_json()
-
-
-def explain_deadlock(snapshot: Snapshot) -> Report:
+def deadlock_report(snapshot: Snapshot) -> Report:
+    """What a DeadlockError carries, from this process's frozen snapshot."""
     job = Job(job_name(sys.orig_argv), snapshot["pid"])
     incident = snapshot["incident"]
     message = incident["message"] if incident else ""
@@ -36,10 +31,5 @@ def explain_deadlock(snapshot: Snapshot) -> Report:
     sites = [Site(*wait["site"]).quoted() for wait in waits if wait["site"]]
     cause = Cause("cross-process", "read the watcher's report, which has the other processes' part.", sites)
     summary = message or "A watcher proved that this wait can never end."
-    seconds = round(waits[0]["seconds"], 3) if waits else 0.0
+    seconds = round((snapshot["now_ns"] - waits[0]["since_ns"]) / 1e9, 3) if waits else 0.0
     return Report("deadlock", summary, cause, timestamp(), seconds, job)
-
-
-def render(report: dict[str, Any]) -> str:
-    """The short text of a report in its JSON form."""
-    return brief(Report.from_json(report))

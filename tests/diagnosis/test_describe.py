@@ -101,12 +101,12 @@ def test_repeated_lines_are_folded():
 def test_the_error_describes_the_victims_own_deadlock():
     other = [waiting(11, "other", [12], 90, "lock"), node(12, "lock", "own", [11])]
     for victim, line in (1, 52), (11, 90):
-        assert deadlock_report(frozen(LOCK_AND_VAR + other, victim))["cause"]["sites"][0]["line"] == line
+        assert deadlock_report(frozen(LOCK_AND_VAR + other, victim)).cause.sites[0].line == line
 
 
 def test_a_deadlock_across_processes_carries_the_watchers_words():
     report = deadlock_report(frozen([waiting(1, "MainThread", [], 5)], victim=1, message="rank 1 has gone"))
-    assert (report["verdict"], report["summary"]) == ("deadlock", "rank 1 has gone")
+    assert (report.verdict, report.summary, report.cause.kind) == ("deadlock", "rank 1 has gone", "cross-process")
 
 
 def test_any_graph_can_be_described():

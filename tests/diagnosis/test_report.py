@@ -2,8 +2,7 @@ import json
 import os
 import random
 
-from hangsafe.diagnosis import render
-from hangsafe.diagnosis.report import Frame, Report, ReportError, Stack, Thread
+from hangsafe.diagnosis.report import Cause, Frame, Link, Report, ReportError, Stack, Thread
 from hangsafe.diagnosis.sites import Site
 from hangsafe.diagnosis.text import brief, full
 from tests.diagnosis.graphs import LOCK_AND_VAR, deadlock
@@ -40,7 +39,7 @@ def test_the_short_text():
 def test_the_least_report_and_fields_from_a_later_release_are_read():
     cause = {"kind": "lock-cycle", "hint": "what to try", "sites": [{"file": "/a.py", "line": 41, "function": "f"}]}
     data = {"version": 1, "verdict": "deadlock", "summary": "Stuck.", "cause": cause, "added_later": 1}
-    assert render(data) == "hangsafe: DEADLOCK\n\n  Stuck.\n\n  Try: what to try"
+    assert brief(Report.from_json(data)) == "hangsafe: DEADLOCK\n\n  Stuck.\n\n  Try: what to try"
 
 
 def test_names_from_the_job_stay_text():
@@ -73,3 +72,11 @@ def test_source_is_quoted_in_its_own_encoding_and_only_from_files(tmp_path):
     assert Site(str(tmp_path / "old.py"), 2, "f").quoted().code == "größe.wait()"
     for name, line in ("old.py", 99), ("fifo.py", 1), ("missing.py", 1):
         assert Site(str(tmp_path / name), line, "f").quoted().code == ""
+
+
+def test_the_tree_joins_siblings_and_keeps_the_culprits_code():
+    site = Site("/home/a/a_training_script_with_a_long_name.py", 7, "f", "with statistics_of_this_epoch:")
+    chain = [Link(0, "main"), Link(1, "first"), Link(2, "x" * 68, site, at_fault=True), Link(1, "second")]
+    lines = brief(Report("deadlock", "Stuck.", Cause("lock-cycle"), chain=chain)).splitlines()[4:]
+    assert [line[:10] for line in lines[:3]] == ["  main", "  ├─ first", "  │  └─ xx"]
+    assert [line.strip() for line in lines[3:]] == [site.code, "└─ second"]
