@@ -69,9 +69,8 @@ def main() -> None:
     for name, runner in runners.items():
         seconds_for(runner, 5)
         times[name] = seconds = statistics.median(seconds_for(runner, 50) / 50 for _ in range(7))
-        print(
-            f"{name:9} {seconds * 1000:.3f} ms, {4 * BYTES / seconds / 1e12:.2f} TB/s, {times['copy'] / seconds:.0%} of a copy"
-        )
+        rate = 4 * BYTES / seconds / 1e12
+        print(f"{name:9} {seconds * 1000:.3f} ms, {rate:.2f} TB/s, {times['copy'] / seconds:.0%} of a copy")
 
 
 if __name__ == "__main__":

@@ -14,10 +14,7 @@ STEPS = 3
 
 
 def family(name: str) -> str:
-    own = re.match(
-        r"void (norm_\w+|narrow_conv\w*|unfold|elementwise|resample|max_pool|cross_entropy|optimize|scale_all|reduce|dropout)",
-        name,
-    )
+    own = re.match(r"void (\w+)<.*\(Mark\b", name)
     return own[1] if own else "cuDNN and cuBLAS"
 
 

@@ -27,6 +27,8 @@ class Recording:
         self._refusal: CaptureError | None = None
 
     def refuse(self, what: str, advice: str) -> None:
+        if self._refusal is not None:
+            return
         from hangsafe import _native
 
         file, line, _ = _native.user_site()
@@ -34,7 +36,7 @@ class Recording:
         if self.gpu is not None:
             raise error
         # A step on the CPU just runs, so the refusal only counts if a GPU op follows.
-        self._refusal = self._refusal or error
+        self._refusal = error
 
     def note_gpu(self, backend: object) -> None:
         if self.gpu is not None:

@@ -1,4 +1,4 @@
-"""Runs the tests of streams, markers and capture on the simulated GPU, so that a machine with none still covers them."""
+"""Runs the tests of streams, markers and capture on the simulated GPU, for machines that have no real one."""
 
 import os
 import subprocess

@@ -58,7 +58,7 @@ class Kernel:
         if not grid[0]:
             return
         function = self._functions.get(queue.gpu) or self._load(queue, arguments)
-        values = [0, 0, *arguments]  # the mark goes first
+        values: list[Any] = [0, 0, *arguments]  # the mark goes first
         for at, only_reads in self._pointers:
             value = values[at]
             if value is None:
