@@ -51,15 +51,15 @@ class OpenFiles:
     def socket(self, pid: int, link: str) -> Socket | None:
         return self.sockets(pid).get(int(link[8:-1])) if link.startswith("socket:[") else None
 
-    def traffic(self, pid: int, descriptors: Iterable[tuple[int, bool]]) -> dict[str, object]:
-        """For each connection among the descriptors, a value that changes when bytes move."""
-        found: dict[str, object] = {}
+    def traffic(self, pid: int, descriptors: Iterable[tuple[int, bool]]) -> dict[str, tuple[int, str]]:
+        """For each connection among the descriptors, its count of bytes and the state of its buffers."""
+        found = {}
         for fd, writes in descriptors:
             link = procfs.link(pid, f"fd/{fd}")
             if (end := self.socket(pid, link)) and end.protocol == "tcp" and not end.listening:
                 # A slow reader empties its own buffer long before the writer is let on.
                 peer = self.sockets(pid).get(end.peer) if writes else None
-                found[link] = (end.transferred, end.queued, peer and peer.queued)
+                found[link] = (end.transferred, end.queued + (peer.queued if peer else ""))
         return found
 
     def holders(self, pids: Iterable[int], link: str, test: Callable[[str], bool] | None = None) -> list[int]:

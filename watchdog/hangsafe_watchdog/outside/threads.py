@@ -48,7 +48,9 @@ class Thread:
         self._stall_after = stall_after
         self._usage = self._read_usage()
         self._bytes = self._read_bytes()
-        self._traffic: dict[str, object] = {}
+        self._traffic: dict[str, tuple[int, str]] = {}
+        # Libraries name their own threads, whose trickle of messages is a heartbeat and not a download.
+        self._is_a_librarys = self._read("comm") != procfs.read(pid, "comm")
         self._runnable_samples = self._sleeps = 0
         self._odd_wake_at = 0.0
         self._note_call(call_of(pid, tid), now)
@@ -77,11 +79,11 @@ class Thread:
                 answered = self._was_answered(call, now)
             self._note_call(call, now)
         self.busy = share >= _NOTABLE_SHARE or self._runnable_samples >= _STARVED_SAMPLES
-        traffic = self._has_traffic(files)
+        traffic = self._socket_bytes(files)
         self.sampled_at = now
         if self.call.kind == "gpu":
             return  # spinning is not progress
-        if self.busy or traffic or written / seconds >= _NOTABLE_BYTES_PER_S:
+        if self.busy or (traffic and not self._is_a_librarys) or (written + traffic) / seconds >= _NOTABLE_BYTES_PER_S:
             self.notable_at = now
         if self.busy or traffic or share >= _OWN_SHARE or written > 0 or answered:
             self.moved(now)
@@ -132,11 +134,13 @@ class Thread:
         """For a relative sleep, which a stack dump interrupts and the kernel then resumes."""
         return self.call.kind == "sleep" and now < self._try_began_after + (self.call.timeout or 0)
 
-    def _has_traffic(self, files: OpenFiles) -> bool:
+    def _socket_bytes(self, files: OpenFiles) -> int:
+        """Since the last sample, on the connections that it waits for. At least 1 if any of them has changed."""
         if self.call.kind not in ("io", "poll"):
-            return False
+            return 0
         before, self._traffic = self._traffic, files.traffic(self.pid, self.call.descriptors)
-        return any(before.get(link, value) != value for link, value in self._traffic.items())
+        pairs = ((before.get(link, after), after) for link, after in self._traffic.items())
+        return sum(max(after[0] - earlier[0], 1) for earlier, after in pairs if earlier != after)
 
     def _read(self, name: str) -> str:
         return procfs.read(self.pid, f"task/{self.tid}/{name}")

@@ -23,6 +23,7 @@ class Tree:
         self.files = OpenFiles()
         self._known: dict[int, Observed] = {}
         self._leads: list[Observed] = []
+        self._children: dict[Observed, list[Observed]] = {}  # like `files`, good until the next sample
         self._strangers: tuple[float, OpenFiles, list[int]] | None = None
 
     def observed(self, pid: int) -> Observed | None:
@@ -37,8 +38,10 @@ class Tree:
         return self._known[pid]
 
     def children(self, parent: Observed) -> list[Observed]:
-        found = (self.observed(pid) for pid in parent.children() if pid != os.getpid())
-        return [child for child in found if child]
+        if parent not in self._children:
+            found = (self.observed(pid) for pid in parent.children() if pid != os.getpid())
+            self._children[parent] = [child for child in found if child]
+        return self._children[parent]
 
     def below(self, parents: Iterable[Observed]) -> dict[int, Observed]:
         """These processes and all their descendants."""
@@ -53,14 +56,14 @@ class Tree:
 
     def sample_leads(self, now: float) -> None:
         """The cheap check: a few small reads for each lead."""
-        self.files = OpenFiles()
+        self.files, self._children = OpenFiles(), {}
         root = self.observed(self.root.pid)
         self.launchers, known_launchers = set(), self.launchers
         self._leads = self._leads_from(root, now, known_launchers) if root and root.process == self.root else []
 
     def sample_all(self, now: float, others: Iterable[int]) -> None:
         """Every thread of the tree, and of `others`, which belong to the job wherever they are."""
-        self.files = OpenFiles()
+        self.files, self._children = OpenFiles(), {}
         tops = [self.observed(pid) for pid in {*others, *([self.root.pid] if self.root.now() else [])}]
         self.members = self.below(top for top in tops if top)
         for member in self.members.values():
