@@ -26,6 +26,8 @@ HANGS = {
     "both_send_first": ("deadlock", "collective-order", "send to rank 1"),
     "group_made_by_one_rank": ("deadlock", "collective-order", "new_group"),
     "future_of_a_skipped_collective": ("deadlock", "collective-order", "all_reduce"),
+    "polling_a_skipped_collective": ("stalled", "collective-order", "all_reduce"),
+    "file_lock_held_in_a_barrier": ("stalled", "rank-stuck", "rank 1 waits for the lock on file"),
     "stuck_on_a_queue": ("stalled", "rank-stuck", "Rank 1 has not got there"),
     "stuck_in_a_loader": ("stalled", "rank-stuck", "DataLoader worker 0 of rank 1"),
     "exception_with_sockets_kept_open": ("deadlock", "rank-dead", "KeyError"),

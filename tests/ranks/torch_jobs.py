@@ -3,6 +3,7 @@
 A line that ends in `# blamed` is one that the report must give.
 """
 
+import fcntl
 import multiprocessing
 import os
 import queue
@@ -79,6 +80,25 @@ def future_of_a_skipped_collective(rank):
     if rank == 0:
         dist.all_reduce(torch.ones(4), async_op=True).get_future().then(lambda done: done.value()).wait()  # blamed
     dist.barrier(other)  # blamed
+
+
+def polling_a_skipped_collective(rank):
+    other = dist.new_group()
+    if rank == 0:
+        work = dist.all_reduce(torch.ones(4), async_op=True)  # blamed
+        while not work.is_completed():
+            time.sleep(0.05)  # blamed
+    dist.barrier(other)  # blamed
+
+
+def file_lock_held_in_a_barrier(rank):
+    with open("data.lock", "a") as file:
+        if rank == 0:
+            fcntl.flock(file, fcntl.LOCK_EX)
+        dist.barrier()
+        if rank == 1:
+            fcntl.flock(file, fcntl.LOCK_EX)  # blamed
+        dist.barrier()  # blamed
 
 
 def stuck_on_a_queue(rank):

@@ -75,7 +75,7 @@ class World:
         return node.facts["meeting"]
 
     def is_held_up(self, op: Op) -> bool:
-        """Whether a rank is known to keep a collective on the GPU from finishing."""
+        """Whether a rank is known to keep a collective from finishing."""
         blockers = self._graph.find(op.node.data["targets"]) if self.link(op).state != "entered" else []
         return any(node.gone or any(each.kind == "rank" for each in self._graph.blockers(node)) for node in blockers)
 

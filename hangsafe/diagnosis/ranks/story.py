@@ -62,7 +62,7 @@ def _story(hang: Hang) -> Story | None:
         return None
     # The judge names only those that have waited long enough, and a rank at fault is often the first to.
     behind = _leading_to(graph, hang.roots)
-    threads = [node for node in behind if node.wait and not node.data.get("idle")]
+    threads = [node for node in behind if node.wait]
     waiters = [waiter for thread in threads if (waiter := _waiter(graph, thread, behind))]
     if not waiters:
         return None
@@ -97,6 +97,8 @@ def _story(hang: Hang) -> Story | None:
         return Story(kind, waiters, elsewhere)
 
     if in_cycle := [waiter for waiter in waiters if waiter.thread in roots]:
+        if busy := [node for node in ranks if node in roots and node.facts["thread"] not in blocked]:
+            return Story("rank-stuck", waiters, busy, in_cycle)
         if all(waiter.member.state == "joining" for waiter in in_cycle):
             return Story("ranks-inconsistent", waiters, [], in_cycle)
         unlike = list({(waiter.node, waiter.op.site): waiter for waiter in in_cycle}.values())[:2]

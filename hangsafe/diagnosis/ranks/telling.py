@@ -10,7 +10,7 @@ from ..graph import Graph, Node
 from ..hang import Hang
 from ..report import Link, Party
 from ..sites import Site
-from ..vocabulary import doing, duration, listed
+from ..vocabulary import awaited, doing, duration, label, listed
 from .records import ANY, Member, Op
 from .story import Story, Waiter
 
@@ -19,6 +19,7 @@ _MOST_RUNS = 6
 _MOST_CLAUSES = 4
 _MOST_LINES = 16
 _MOST_SITES = 4
+_ENDED_BY_ANYONE = ("queue", "event", "condition", "semaphore")
 
 
 def ranks_text(ranks: Iterable[int]) -> str:
@@ -116,7 +117,7 @@ class Teller:
         culprit = self._story.culprits[0] if self._story.culprits else None
         if culprit is None or culprit.kind != "rank" or not culprit.data.get("targets"):
             return None
-        if self._story.kind == "rank-stopped":
+        if self._story.kind == "rank-stopped" or self._story.in_cycle:
             return None
         hang, thread = self._hang, culprit.facts["thread"]
         reached = hang.graph.reach([thread])
@@ -146,6 +147,8 @@ class Teller:
         story = self._story
         if story.in_cycle and story.kind == "ranks-inconsistent":
             text = "They were given different addresses to meet at."
+        elif story.in_cycle and self._members:
+            text = f"{_capital(_who(self._members[:1]))} has not got there: {self._rest_of_cycle()}."
         elif story.in_cycle:
             text = "Each waits for a call that another has not made."
         elif self._inner:
@@ -156,6 +159,20 @@ class Teller:
             member, op = story.uneven
             text += f" Rank {member.rank} has made fewer calls{_at(op.site)} than rank {op.group.member.rank}."
         return text
+
+    def _outside_collectives(self) -> list[Node]:
+        """The threads of a cycle that wait for something else."""
+        blocked = {waiter.thread for waiter in self._story.waiters}
+        return [root for root in self._hang.roots if root.kind == "thread" and root not in blocked]
+
+    def _own_wait(self, thread: Node) -> str:
+        return f"{label(thread)} waits for {awaited(self._hang.graph, thread)}"
+
+    def _rest_of_cycle(self) -> str:
+        clauses = [self._own_wait(thread) + _at(thread.site) for thread in self._outside_collectives()[:_MOST_CLAUSES]]
+        return (
+            f"{'; '.join(clauses)}, which leads back to {ranks_text(each.member.rank for each in self._story.in_cycle)}"
+        )
 
     def _state(self, culprit: Node) -> str:
         """Of a culprit that leads nowhere further."""
@@ -211,6 +228,8 @@ class Teller:
 
         if self._inner and self._inner.waiters[0].wait:
             return explain(self._inner)[1].hint
+        if self._story.in_cycle:
+            return f"let {self._culprit_text()} have what it waits for before any rank blocks in the collective."
         site = next(iter(self.sites()), None)
         return f"find out what keeps {self._culprit_text()}{_at(site)}."
 
@@ -222,9 +241,11 @@ class Teller:
         found: list[Site | None]
         if story.in_cycle:
             firsts = [alike[0] for alike in _folded(story.in_cycle)]
-            found = [waiter.op.site for waiter in firsts]
-            found += [waiter.thread.site for waiter in firsts if not waiter.op.group.device]
-            found += [root.site for root in self._hang.roots if root.kind == "thread" and not _in_collective(root)]
+            found = [thread.site for thread in self._outside_collectives()]
+            # That a rank might have ended another's wait does not put it at fault.
+            if not any(root.kind in _ENDED_BY_ANYONE for root in self._hang.roots):
+                found += [waiter.op.site for waiter in firsts]
+                found += [waiter.thread.site for waiter in firsts if not waiter.op.group.device]
         elif self._inner:
             found = [*self._inner_sites(self._inner), *(self._own_site(node) for node in story.culprits[1:64])]
         elif self._members:
@@ -271,7 +292,11 @@ class Teller:
                 links.append(Link(1, f"needs {ranks_text(needed)}"))
         if len(folded) > _MOST_LINES:
             links.append(Link(0, "…", omitted=len(folded) - _MOST_LINES))
-        if not story.culprits:
+        if story.in_cycle:
+            for thread in self._outside_collectives()[:_MOST_LINES]:
+                links.append(
+                    Link(2, self._own_wait(thread), _quoted(thread.site), [_party(thread, label(thread))], True)
+                )
             return links
 
         culprit = story.culprits[0]
@@ -322,10 +347,6 @@ def _disagreement(members: list[Member]) -> str:
     twice = ranks_text(rank for rank, count in claimed.items() if count > 1)
     nobody = [rank for rank in range(members[0].size) if rank not in claimed]
     return f"more than one process claims to be {twice}" + (f", and none {ranks_text(nobody)}" if nobody else "")
-
-
-def _in_collective(thread: Node) -> bool:
-    return thread.wait is not None and thread.wait["kind"] in ("collective", "gpu-sync", "stream")
 
 
 def _quoted(site: Site | None) -> Site | None:

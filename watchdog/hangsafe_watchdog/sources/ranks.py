@@ -21,6 +21,7 @@ from ..jobs import Job
 from ..journals import Journal, Journals
 from ..outside.nodes import thread_node
 from ..ranks.exchange import EXCHANGE, Abroad
+from ..ranks.later_waits import tie_to_collectives
 from ..ranks.processes import Seen, ended_rank, note_signals
 from ..ranks.unjoined import Unjoined
 
@@ -85,10 +86,10 @@ class Ranks:
         graph.notes += [f"{host} cannot be reached: {why}." for host, why in list(problems.items())[:3]]
 
     def complete(self, graph: Graph) -> None:
-        """Once all evidence is in: tie GPU syncs to their collectives, and give the peers what they asked for."""
+        """Once all evidence is in: tie later waits to their collectives, and give the peers what they asked for."""
         if not self._members:
             return
-        self._tie_syncs(graph)
+        tie_to_collectives(graph, self._members, self._worlds)
         for world in self._worlds.values():
             world.excuse_ranks()
         note_signals(graph, self._ended.values())
@@ -139,17 +140,6 @@ class Ranks:
         if now - self._placed_at >= 1:
             self._placed_at = now
             self._places = {each.path: members_of(_nodes_of(each), each.status["pid"]) for each in journals}
-
-    def _tie_syncs(self, graph: Graph) -> None:
-        syncs = {node.pid: node for node in graph.nodes.values() if node.kind == "gpu" and node.pid}
-        for member in self._members:
-            if member.running and (gpu := syncs.get(member.pid)):
-                latest = [
-                    group.ops(lane)[-1] for group in member.groups.values() if group.device for lane in group.lanes
-                ]
-                world = self._worlds[member.world]
-                if held_up := [op for op in latest if not op.call.finished and world.is_held_up(op)]:
-                    gpu.data.update({"targets": [op.node.id for op in held_up], "mode": "all", "activity": 0})
 
     # Other hosts.
 
