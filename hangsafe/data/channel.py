@@ -1,6 +1,6 @@
 """How a loader and one worker talk: messages on a socket, and arrays through shared memory.
 
-No lock is shared and nothing is in /dev/shm, so a worker that dies leaves nothing held and nothing to clean up.
+No lock is shared and the memory has no name, so a worker that dies leaves nothing held and nothing to clean up.
 """
 
 from __future__ import annotations

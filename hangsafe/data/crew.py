@@ -159,7 +159,7 @@ class Crew:
     def close(self) -> None:
         """Returns within seconds, whatever the workers are doing."""
         self.stop()
-        members, self._members = self._members, []
+        members, self._members, self._awaited = self._members, [], None
         try:
             self._wait_for_exits(members, _GRACE_SECONDS)
         finally:
@@ -175,7 +175,7 @@ class Crew:
                 # It is stuck in the kernel, as on a dead file server, and the interpreter would wait for it at exit.
                 multiprocessing.process._children.discard(member.process)  # type: ignore[attr-defined]
             else:
-                member.process.join()
+                member.process.close()  # its pipes would otherwise stay open until the garbage is collected
 
     @staticmethod
     def _wait_for_exits(members: list[_Member], seconds: float) -> None:

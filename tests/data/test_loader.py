@@ -187,14 +187,16 @@ def test_a_timeout_names_the_sample_and_ends_the_worker():
         next(batches)
 
 
-def test_epochs_leave_no_file_open():
-    loader = DataLoader(Arrays(np.zeros((8, 100))), 2, num_workers=2)
+def test_epochs_leave_no_file_open_even_without_the_garbage_collector(request):
+    request.addfinalizer(gc.enable)
+    gc.disable()
+    loader = DataLoader(Arrays(np.zeros((8, 100))), 2, num_workers=1)
     counts = []
-    for _ in range(4):
+    for _ in range(3):
         list(loader)
         next(iter(loader))
         counts.append(len(os.listdir("/proc/self/fd")))
-    assert counts[-1] <= counts[1]
+    assert counts[-1] <= counts[0]
 
 
 def test_bad_arguments():
