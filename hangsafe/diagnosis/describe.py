@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import re
+import time
 from collections.abc import Sequence
-from datetime import datetime
 
 from .causes import explain, rule_for
 from .chain import chain_for
@@ -24,7 +24,10 @@ def describe(hang: Hang, job: Job) -> Report:
 
 
 def timestamp() -> str:
-    return datetime.now().astimezone().isoformat(timespec="seconds")
+    # Not datetime: in Python 3.13.0 its astimezone crashes while the interpreter shuts down.
+    now = time.localtime()
+    offset = time.strftime("%z", now)
+    return f"{time.strftime('%Y-%m-%dT%H:%M:%S', now)}{offset[:3]}:{offset[3:5]}"
 
 
 def job_name(command: Sequence[str]) -> str:
