@@ -1,4 +1,4 @@
-"""What `hangsafe watchdog` costs: python benchmarks/daemon.py [working|waiting|churn|room ...]"""
+"""What `hangsafe watchdog` costs: python benchmarks/daemon.py [working|waiting|stuck|churn|room ...]"""
 
 import contextlib
 import http.client
@@ -61,17 +61,17 @@ def train(wait_seconds):
 
     while True:
         for kind in "var", "stream":
-            with _native.Wait(kind, timeout=wait_seconds) as wait:
+            with _native.expect("a long step", 3600), _native.Wait(kind, timeout=wait_seconds) as wait:
                 wait.block()
         _native.count_step()
         time.sleep(0.5)
 
 
-def watch_many(daemon, wait_seconds):
+def watch_many(daemon, wait_seconds, settle_seconds=3):
     pids = [fork(lambda: train(wait_seconds)) for _ in range(PROCESSES)]
     try:
         daemon.wait_for_jobs(PROCESSES)
-        time.sleep(3)
+        time.sleep(settle_seconds)
         began, used = time.monotonic(), daemon.cpu_seconds()
         for _ in range(SECONDS // 15):
             daemon.scrape()
@@ -102,6 +102,11 @@ def working(daemon):
 def waiting(daemon):
     """200 jobs that are nearly always in a wait of 10 s"""
     watch_many(daemon, 10)
+
+
+def stuck(daemon):
+    """200 jobs that are all in a wait so old that each needs its graph judged"""
+    watch_many(daemon, 3600, settle_seconds=15)
 
 
 def churn(daemon):
@@ -160,7 +165,7 @@ sys.stdin.read()
 def main():
     import hangsafe.runtime  # noqa: F401  # once, rather than in each child
 
-    parts = {part.__name__: part for part in (working, waiting, churn, room)}
+    parts = {part.__name__: part for part in (working, waiting, stuck, churn, room)}
     for name in sys.argv[1:] or parts:
         with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
             os.environ["HANGSAFE_JOURNAL_DIR"] = f"{folder}/journals"

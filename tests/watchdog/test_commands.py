@@ -1,6 +1,7 @@
 """dump, show --html, doctor, --on-report, one `run` for each rank, and the pytest plugin."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -129,6 +130,27 @@ def test_nvml_that_blocks_is_given_up(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
     monkeypatch.setattr(gpu_health, "DEADLINE_S", 0.3)
     assert "did not answer" in gpu_health.collect().advice
+
+
+FAULTY_NVML = """
+NVMLError = OSError
+def __getattr__(name):
+    answers = {"nvmlSystemGetDriverVersion": "570.1", "nvmlDeviceGetCount": 1, "nvmlDeviceGetHandleByIndex": 0}
+    answers |= {"nvmlDeviceGetTotalEccErrors": 2, "nvmlDeviceGetCurrentClocksThrottleReasons": 0x4}
+    answers |= {"nvmlDeviceGetPowerUsage": 690_000, "nvmlDeviceGetEnforcedPowerLimit": 700_000}
+    return lambda *arguments: answers.get(name)
+"""
+
+
+def test_a_stalled_streams_report_says_when_to_drain_the_node(tmp_path):
+    (tmp_path / "pynvml.py").write_text(FAULTY_NVML)
+    source = "from hangsafe import _native\nstream = _native.Stream('compute')\nstream.wait(stream.next(), None)"
+    with Job(
+        tmp_path, source, watch=["--stall-after=1"], env={"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+    ) as job:
+        report = job.wait_for_report("stalled")
+    assert "690 of 700 W, throttled by power cap, 2 uncorrected ECC" in report["environment"]["gpus"]["GPU 0"]
+    assert "the node may be at fault: GPU 0 has 2 uncorrected ECC errors. Drain it" in " ".join(report["notes"])
 
 
 def test_only_recent_hardware_xids_say_to_drain_the_node():

@@ -56,7 +56,7 @@ def test_a_journal_names_no_process_but_the_one_that_has_it_mapped(idle, tmp_pat
     assert journal.pid == job.process.pid
     assert identify(journal.status, inode=path.stat().st_ino + 1) is None
     assert identify({**journal.status, "pid_namespace": own_pid_namespace() + 1}, None) is None
-    assert identify({**journal.status, "start_ticks": 1}, None).now() is None  # its pid has been used again
+    assert identify({**journal.status, "start_ticks": 1}, None) is None  # its pid has been used again
     assert identify({**journal.status, "uid": USER}, None) is None
 
     (tmp_path / path.name).write_bytes(path.read_bytes())

@@ -26,7 +26,7 @@ _PACKAGES = ["hangsafe", "numpy", "cupy-cuda12x", "cupy-cuda13x", "nvidia-cudnn-
 
 def environment_of(job: Job, process: Process) -> dict[str, Any]:
     """From the process at fault. If that has ended, from how the job was started."""
-    command = process.command()
+    command = process.command() if job.may_inspect(process) else []
     variables = (command and process.variables()) or job.variables
     relevant = {name: variables[name] for name in sorted(variables) if _RELEVANT_VARIABLE.fullmatch(name)}
     facts = {

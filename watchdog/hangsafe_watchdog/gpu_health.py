@@ -59,6 +59,7 @@ def collect() -> Health:
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             start_new_session=True,
+            cwd="/",  # `-m` imports from the working directory, which others may be able to write to
         )
     except OSError as error:
         return Health(missing=[f"NVML could not be asked: {error.strerror}"])

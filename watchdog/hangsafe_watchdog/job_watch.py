@@ -57,10 +57,13 @@ class JobStatus:
     @property
     def state(self) -> str:
         states = {verdict for verdict, _ in self.open} | {process.state for process in self.processes}
-        order = ["deadlock", "stalled", "stopped", "slow", "running"]
-        return next((state for state in order if state in states), None) or (
-            "running" if self.has_root else "killed" if "killed" in states else "exited"
-        )
+        for state in "deadlock", "stalled", "stopped", "slow", "running":
+            if state in states:
+                return state
+        if self.has_root:
+            return "running"
+        killed = any(each.state == "killed" and each.status["role"] == "main" for each in self.processes)
+        return "killed" if killed else "exited"
 
 
 @dataclass
@@ -163,10 +166,8 @@ class JobWatch:
             self.actions.append(partial(self._responder.report_death, journal))
 
     def _judge_graph(self) -> None:
-        # Early enough for the judge to have seen most of a wait by the time that it is overdue.
-        worth_a_graph = min(self.job.stall_after / 4, 0.5)
         oldest = max([source.oldest_wait() for source in self.sources])
-        if (not self._open and oldest < worth_a_graph) or self._is_suspended():
+        if (not self._open and oldest < self._worth_a_graph()) or self._is_suspended():
             return
         graph = self.graph()
         findings = {finding["key"]: finding for finding in self.judge.observe(graph.data())}
@@ -193,6 +194,16 @@ class JobWatch:
         if overdue or any(is_fatal(hang) for is_fatal in self._responder.hooks("is_fatal")):
             if self._responder.is_ours(hang) or time.monotonic() - incident.found > _OTHER_HOSTS_TURN_S:
                 self.fatal = self.fatal or hang
+
+    def _worth_a_graph(self) -> float:
+        """How old a wait must be, in seconds."""
+        if self.job.discovered and not self.job.ranks:
+            journals = list(self.journals)
+            # A lone process's watchdog thread proves its deadlocks, and vouches for the first half of a stall.
+            if len(journals) == 1 and journals[0].status["heartbeat_ns"]:
+                return self.job.stall_after * 0.4
+        # Early enough for the judge to have seen most of a wait by the time that it is overdue.
+        return min(self.job.stall_after / 4, 0.5)
 
     def _is_suspended(self) -> bool:
         """By Ctrl-Z, a scheduler or a debugger. `hangsafe run` would have been suspended with it."""

@@ -41,7 +41,8 @@ class Job:
         return self.settings.stall_after
 
     def may_inspect(self, process: Process) -> bool:
-        return not self.discovered or may_inspect(self.uid, process)
+        """Ask at each use: a process can become another user's at any time."""
+        return may_inspect(self.uid, process) or not process.now()
 
     def part_with(self, pids: set[int]) -> Job:
         """Only the process trees that hold one of `pids`: the tasks of one launch may have nothing to do together."""

@@ -76,7 +76,8 @@ class Journal:
             return False
 
     def refresh(self) -> None:
-        self.status = self.reader.status()
+        was_alive, self.status = self.status["alive"], self.reader.status()
+        self.status["alive"] &= was_alive  # whoever locks a dead process's journal is not that process
         if self.status["alive"]:
             self._last_alive = time.monotonic()
             self.lived_until_ns = self.status["now_ns"]

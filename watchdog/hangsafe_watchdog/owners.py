@@ -41,8 +41,8 @@ if stat.S_ISREG(os.stat(path).st_mode):
 
 
 def may_inspect(uid: int, process: Process) -> bool:
-    """Whether that user could trace and signal the process."""
-    if uid == 0:
+    """Whether that user could trace and signal the process. For the watcher's own user, the kernel will see to it."""
+    if uid in (0, os.geteuid()):
         return True
     try:
         # The kernel gives this file to root when a process has made itself private, as a setuid program has.
@@ -61,8 +61,11 @@ def identify(status: Status, inode: int | None) -> Process | None:
         process: Process | None = Process(status["pid"], status["start_ticks"])
     else:
         process = _find_in_namespace(status) if status["alive"] else None
-    if process is None or not (living := process.now()):
-        return process
+    if process is None:
+        return None
+    if not (living := process.now()):
+        holder = Process.find(process.pid)
+        return None if status["alive"] or (holder and holder != process) else process
     if not may_inspect(status["uid"], living) or (inode is not None and not _maps(living, inode)):
         return None
     return living
@@ -92,12 +95,12 @@ def quoting_as(uid: int, process: Process, contained: bool) -> Iterator[None]:
     """
     deadline = time.monotonic() + QUOTING_DEADLINE_S
     lines_of = functools.cache(lambda path: _read_as(uid, process, path, deadline))
-    unreachable = not process.pid or (contained and not process.now())
+    unreachable = not may_inspect(uid, process) if process.now() else contained or not process.pid
 
     def read_line(path: str, number: int) -> str:
         return "".join(lines_of(path)[number - 1 : number]) if number > 0 and not unreachable else ""
 
-    token = line_reader.set(read_line)
+    token = line_reader.set(None if uid == os.geteuid() and not contained and _shares_root(process) else read_line)
     try:
         yield
     finally:
@@ -122,6 +125,13 @@ def _read_as(uid: int, process: Process, path: str, deadline: float) -> list[str
         return io.TextIOWrapper(io.BytesIO(source), encoding, errors="replace").readlines()
     except (OSError, ValueError, SyntaxError, LookupError, subprocess.TimeoutExpired):
         return []
+
+
+def _shares_root(process: Process) -> bool:
+    try:
+        return not process.now() or os.path.samefile(f"/proc/{process.pid}/root", "/")
+    except OSError:
+        return False
 
 
 def _groups_of(uid: int) -> list[int]:

@@ -131,17 +131,16 @@ def quoting(job: Job, journals: Journals, process: Process) -> contextlib.Abstra
     """The files that a journal names are read only as its owner could read them."""
     owners = {journal.status["uid"] for journal in journals} - {os.geteuid()}
     contained = any(journal.contained for journal in journals)
-    if os.geteuid() != 0:
-        return quoting_as(job.uid, process, contained) if contained and job.discovered else contextlib.nullcontext()
-    if job.discovered or owners:
-        return quoting_as(max(owners, default=job.uid), process, contained)
-    return contextlib.nullcontext()
+    if os.geteuid() != 0 and not job.discovered:
+        return contextlib.nullcontext()
+    return quoting_as(max(owners, default=job.uid), process, contained)
 
 
 def _involved(hang: Hang, job: Job, journals: Journals) -> list[Process]:
     """A pid in the graph counts only if it is known to be this job's."""
     known = {process.pid: process for process in job.processes()}
     known |= {journal.pid: journal.process for journal in journals if journal.process}
+    known = {pid: process for pid, process in known.items() if job.may_inspect(process)}
     return [known[pid] for pid in dict.fromkeys(node.pid for node in [*hang.roots, *hang.reached]) if pid in known]
 
 

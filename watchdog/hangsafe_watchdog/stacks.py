@@ -19,6 +19,7 @@ from hangsafe.diagnosis.report import Frame, Stack, Thread
 from hangsafe.diagnosis.vocabulary import listed
 
 from . import procfs
+from .outside import memory
 from .procfs import Process
 
 DEADLINE_S = 10.0
@@ -156,7 +157,7 @@ def _abandon(child: subprocess.Popen[str]) -> None:
 
 
 def _stack(pid: int, thread: dict[str, Any]) -> Stack:
-    tid = thread["os_thread_id"] or 0
+    tid = thread["os_thread_id"] or memory.thread_id(pid, thread["thread_id"])
     name = thread["thread_name"] or ("MainThread" if tid == pid else f"thread {tid or thread['thread_id']}")
     frames = [
         Frame(frame["name"], frame["filename"], frame["line"], native=frame["module"] is not None)

@@ -114,7 +114,8 @@ def tree_job(process: Process, job_settings: settings.Settings, owned: bool) -> 
     next_find = 0.0
 
     def processes() -> list[Process]:
-        return [each for each in with_descendants([process]) if not _is_watcher(" ".join([*each.command(), ""]))]
+        found = filter(job.may_inspect, with_descendants([process]))
+        return [each for each in found if not _is_watcher(" ".join([*each.command(), ""]))]
 
     def journal_paths() -> list[Path]:
         nonlocal next_find

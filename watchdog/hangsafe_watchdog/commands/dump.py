@@ -10,7 +10,7 @@ from hangsafe.diagnosis.text import full
 from .. import report_files
 from ..console import UserError, put
 from ..options import settings_from
-from ..owners import may_inspect, user_name
+from ..owners import user_name
 from ..procfs import Process
 from ..sampling import diagnose
 from ..trees import tree_job
@@ -30,7 +30,7 @@ def main(arguments: argparse.Namespace) -> int:
     if (process := found and found.now()) is None:
         raise UserError(f"there is no process with pid {arguments.pid}", exit_code=1)
     job = tree_job(process, settings, owned=False)
-    if job.uid != os.geteuid() and not may_inspect(os.geteuid(), process):
+    if os.geteuid() not in (0, job.uid):
         raise UserError(
             f"pid {process.pid} belongs to {user_name(job.uid)}; run this as that user or root", exit_code=1
         )

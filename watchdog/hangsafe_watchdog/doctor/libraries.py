@@ -15,7 +15,7 @@ DEADLINE_S = 30.0
 def loaded_versions() -> dict[str, str]:
     try:
         command = [sys.executable, "-m", __name__]
-        return json.loads(subprocess.run(command, capture_output=True, timeout=DEADLINE_S).stdout)
+        return json.loads(subprocess.run(command, capture_output=True, cwd="/", timeout=DEADLINE_S).stdout)
     except (OSError, ValueError, subprocess.TimeoutExpired):
         return {}
 
