@@ -63,9 +63,14 @@ def hangs(job):
     return [report["summary"] for report in job.reports if report["verdict"] != "slow"]
 
 
-def test_a_thread_that_spins_in_one_sync_is_stalled(tmp_path, driver):
+def test_a_thread_that_spins_in_one_sync_is_stalled_beside_a_heartbeat(tmp_path, driver):
     source = """
-        import ctypes, os, threading
+        import ctypes, os, threading, time
+        def beat():
+            while True:
+                print({"alive": True})
+                time.sleep(0.3)
+        threading.Thread(target=beat, daemon=True).start()
         def train():
             ctypes.CDLL(os.environ["DRIVER"]).cuStreamSynchronize(29_000)
         worker = threading.Thread(target=train)

@@ -15,6 +15,7 @@ import zlib
 from .. import procfs, stacks
 from . import memory
 from .calls import Call
+from .files import OpenFiles
 from .processes import Observed
 from .threads import Thread
 
@@ -25,7 +26,7 @@ _GET_ROBUST_LIST = {"x86_64": 274, "aarch64": 100}.get(os.uname().machine)
 _STACK_BYTES = 256 << 10
 _MAX_DATA_BYTES = 8 << 20
 _PAGE, _WORD = 4096, 8
-_MAX_SCRATCH_WORDS = 128
+_MAX_SCRATCH_WORDS, _MAX_SCRATCH_SPAN = 48, 2048  # a few frames that read a clock; a launch writes far more
 
 
 class Spin:
@@ -84,14 +85,17 @@ class Spin:
         interpreter_ran, self._digest = digest != self._digest, digest
         before, self._stack = self._stack, self._read_stack()
         changed = changed_words(before, self._stack)
-        if not digest or (interpreter_ran and (changed or not self._stack or not self._others_ran(now))):
+        if not digest or (interpreter_ran and len(changed) > _MAX_SCRATCH_WORDS):
+            return True
+        if interpreter_ran and not (self._stack and self._others_ran(now)):
             return True
         if changed - self._scratch:
             for _ in range(3):
                 time.sleep(0.001)
                 again = changed_words(self._stack, self._read_stack())
                 self._scratch |= again | {word - _WORD for word in again}  # a clock's seconds precede its nanoseconds
-        if len(self._scratch) > _MAX_SCRATCH_WORDS:
+        span = max(self._scratch, default=0) - min(self._scratch, default=0)
+        if len(self._scratch) > _MAX_SCRATCH_WORDS or span > _MAX_SCRATCH_SPAN:
             self._scratch = set()
         return bool(changed - self._scratch)
 
@@ -101,9 +105,14 @@ class Spin:
 
     def _others_ran(self, now: float) -> bool:
         """Whether another Python thread, such as a heartbeat, can account for the interpreter's traces."""
-        self._process.stack(self._thread, now)
-        others = (each for each in self._process.threads.values() if each is not self._thread)
-        return any(each.ran_at >= self._checked_at and self._process.last_stack(each) for each in others)
+        if self._process.sampled_at < now:  # only its main thread has been
+            self._process.sample(now, OpenFiles())
+        threads = self._process.threads.values()
+        others = [each for each in threads if each is not self._thread and each.ran_at > self._checked_at]
+        # Which threads are Python's seldom changes, and a dump at each check would burden every GPU-bound job.
+        if others and not self._process.last_stack(self._thread):
+            self._process.stack(self._thread, now)
+        return any(map(self._process.last_stack, others))
 
     def _cuda_call(self) -> str:
         for stack in stacks.native_stacks(self._process.process):
