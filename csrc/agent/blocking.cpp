@@ -129,16 +129,21 @@ class SlowPath {
     if (plan.is_none()) return PyErr_CheckSignals() ? Outcome::raised : slice(kForever);
 
     PyObject* refresh = PyTuple_GET_ITEM(plan.ptr(), 1);
-    Showing showing(object_, PyTuple_GET_ITEM(plan.ptr(), 0));
+    std::optional<Showing> showing;
+    try {
+      showing.emplace(object_, PyTuple_GET_ITEM(plan.ptr(), 0));
+    } catch (const std::exception&) {  // The lock's caller must not see the recorder fail.
+      return slice(kForever);
+    }
     while (true) {
       if (bindings::parked_at_exit(PyErr_CheckSignals)) return Outcome::raised;
       const Outcome outcome = slice(refresh_every);
       if (outcome != Outcome::timed_out) return outcome;
       if (is_over()) {
-        if (!worked_) showing.expire();
+        if (!worked_) showing->expire();
         return outcome;
       }
-      if (showing.woken()) return std::nullopt;
+      if (showing->woken()) return std::nullopt;
       if (refresh == Py_None || is_finalizing()) continue;
       if (!bindings::parked_at_exit([&] { return call_unseen(refresh); })) return Outcome::raised;
     }

@@ -19,7 +19,7 @@ STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 # All the Python code that the agent calls, and what that raises when it meets the unexpected.
 _CALLED = (PACKAGE, STANDARD_LIBRARY + "asyncio" + os.sep, STANDARD_LIBRARY + "_weakrefset.py")
 _FAULTS = {AttributeError, IndexError, KeyError, MemoryError, RecursionError, RuntimeError, StopIteration, TypeError}
-_FAULTS |= {ImportError, OverflowError, ValueError}
+_FAULTS |= {AssertionError, ImportError, NameError, OSError, OverflowError, ReferenceError, SystemError, ValueError}
 
 
 def is_standard(code: CodeType) -> bool:
