@@ -29,6 +29,7 @@ def main(count=10_000, seed=0):
                 faulthandler.dump_traceback_later(HUNG_AFTER_S, exit=True)
                 outcomes = damage()
                 read, refused = read + outcomes["read"], refused + outcomes["refused"]
+                print(f"{kind}: {read + refused:,}", end="\r", file=sys.stderr, flush=True)
             print(f"{kind}: {read:,} read and {refused:,} refused, in {time.process_time() - began:.0f} s", flush=True)
 
 

@@ -1,4 +1,7 @@
-"""What `hangsafe watchdog` costs: python benchmarks/daemon.py [working|waiting|stuck|churn|room ...]"""
+"""What `hangsafe watchdog` costs: python benchmarks/daemon.py [working|waiting|stuck|churn|room ...]
+
+It starts 200 processes that each wake 16 times a second, so run it on an otherwise idle machine.
+"""
 
 import contextlib
 import http.client

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import time
 from collections import deque
@@ -94,8 +95,14 @@ class JobWatch:
         self._faults: deque[str] = deque(maxlen=_REMEMBERED_FAULTS)
         self._mourned: set[Path] = set()
         self._ended: set[Path] = set()  # the journals of processes that this watcher has had ended
+        self._pressed = False
         self._facts: dict[str, object] = {}
         self._fact_hooks = self._responder.hooks("facts")
+
+    @property
+    def urgent(self) -> bool:
+        """A proof is under way, here or with another host, and needs the next look soon."""
+        return self._pressed or self.judge.suspicious
 
     def look(self) -> None:
         self.fatal = None
@@ -167,6 +174,7 @@ class JobWatch:
 
     def _judge_graph(self) -> None:
         oldest = max([source.oldest_wait() for source in self.sources])
+        self._pressed = oldest == math.inf
         if (not self._open and oldest < self._worth_a_graph()) or self._is_suspended():
             return
         graph = self.graph()

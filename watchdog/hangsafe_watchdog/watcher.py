@@ -92,7 +92,7 @@ class Watcher:
             return
         self._update(slot)
         pause = (time.thread_time() - began) * len(self._slots) / CPU_BUDGET
-        slot.due = time.monotonic() + (0 if watch.judge.suspicious else min(pause, LONGEST_PAUSE_S))
+        slot.due = time.monotonic() + (0 if watch.urgent else min(pause, LONGEST_PAUSE_S))
 
     def _update(self, slot: _Slot) -> None:
         slot.status = slot.watch.status()
