@@ -54,7 +54,7 @@ def test_after_a_proven_mismatch_the_survivors_raise_and_the_job_ends(tmp_path):
     job = run(tmp_path, source, watch=[])
     assert job.returncode != 0
     assert job.stdout.count("raised") == 2, job.stdout + job.stderr
-    assert [report["verdict"] for report in job.reports] == ["deadlock"]
+    assert [report["verdict"] for report in job.reports] == ["deadlock"], job.stderr
 
 
 def test_a_rank_that_ends_early_does_not_hang_the_others(tmp_path):
