@@ -6,6 +6,7 @@ python benchmarks/many_ranks.py [--ranks 4096]
 from __future__ import annotations
 
 import argparse
+import gc
 import itertools
 import time
 from typing import Any
@@ -17,6 +18,7 @@ from hangsafe.diagnosis.hang import Hang
 from hangsafe.diagnosis.ranks.matching import link_ranks
 from hangsafe.diagnosis.report import Job, Report
 from hangsafe.diagnosis.text import brief
+from hangsafe_watchdog.ranks.later_waits import tie_to_collectives
 from hangsafe_watchdog.ranks.processes import Seen
 
 NOW_NS = 1000 * 10**9
@@ -68,7 +70,9 @@ def merge(ranks: list[Rank], unreachable: dict[str, set[int]] | None = None) -> 
         graph.add(rank.pid, rank.nodes)
         seen = Seen(rank.pid, graph.find(node["id"] for node in rank.nodes), rank.state, BEGAN_NS)
         members += seen.members(NOW_NS)
-    for world in link_ranks(graph, members, {"job.1": unreachable or {}}).values():
+    worlds = link_ranks(graph, members, {"job.1": unreachable or {}})
+    tie_to_collectives(graph, members, worlds)
+    for world in worlds.values():
         world.excuse_ranks()
     return graph
 
@@ -104,6 +108,7 @@ def main() -> None:
     size = parser.parse_args().ranks
     for fault in ("stuck", "mismatch", "uneven"):
         ranks = hung_job(size, fault)
+        gc.collect()  # the previous fault's graph
         times = [time.process_time()]
         graph = merge(ranks)
         times.append(time.process_time())

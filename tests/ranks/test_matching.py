@@ -112,6 +112,15 @@ def test_a_wait_on_a_gpu_leads_to_the_first_collective_that_cannot_finish():
     assert summary(ranks).startswith("Rank 0 waits in all_reduce #2 (float32 [8]) at train.py:11")
 
 
+def test_a_later_gpu_sync_is_tied_to_the_collective_that_holds_it_up():
+    ranks = job()
+    ranks[0].call("all_reduce", 10, device=True)
+    ranks[0].wait(ranks[0].add("gpu", "cuStreamSynchronize", "", 14))
+    ranks[1].wait(ranks[1].add("queue", "batches", "", 17))
+    assert outcome(ranks) == ("stalled", "rank-stuck", {17})
+    assert "all_reduce #1 (float32 [8]) at train.py:10 (blocked at train.py:14)" in summary(ranks)
+
+
 def test_everyone_inside_points_at_the_network_unless_one_is_stopped():
     ranks = job(3)
     for rank in ranks:
@@ -119,6 +128,17 @@ def test_everyone_inside_points_at_the_network_unless_one_is_stopped():
     assert outcome(ranks) == ("stalled", "network-stalled", {10})
     ranks[2].state = "stopped"
     assert outcome(ranks)[:2] == ("stalled", "rank-stopped")
+
+
+def test_ranks_that_have_all_arrived_get_time_to_connect():
+    ranks = job(state="joining")
+    calls = [rank.call("rendezvous", 5, group="start-up") for rank in ranks]
+    for rank, call in zip(ranks, calls, strict=True):
+        rank.wait(call)
+    assert outcome(ranks) is None
+    for call in calls:
+        call["since_ns"] -= 20 * 10**9
+    assert outcome(ranks)[:2] == ("stalled", "network-stalled")
 
 
 def test_nothing_is_proven_from_ranks_that_cannot_be_seen():

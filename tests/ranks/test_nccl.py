@@ -13,6 +13,7 @@ START = """
 import queue, signal, time
 rank = int(os.environ["RANK"])
 os.environ.update(NCCL_HOSTID=f"host{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")  # as if on two hosts
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 import torch
 import torch.distributed as dist
 

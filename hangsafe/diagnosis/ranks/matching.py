@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 # How long a library gets to finish or fail a call by itself, where the records alone cannot say that it will not.
 GRACE_S = 0.75
+# Ranks that have all arrived load libraries and connect inside the wait, where work is not told from spinning.
+CONNECT_S = 15.0
 
 _FROM_ROOT = ("broadcast", "scatter")
 _TO_ROOT = ("reduce", "gather")
@@ -112,7 +114,11 @@ class World:
             blockers = self._blockers(needed, op, variants[0] if variants else [])
             node = self._meeting(key, Meeting("missing" if blockers else "entered", op, sequence, variants), blockers)
             if not blockers:
-                self._count_traffic(node, group, [each.group.member for ops in variants for each in ops])
+                entered = [each for ops in variants for each in ops]
+                self._count_traffic(node, group, [each.group.member for each in entered])
+                if group.name == "start-up" or call.kind.startswith("new_"):
+                    connecting_for = min((self._since(each.node) for each in entered), default=0.0)
+                    node.data["expected_for"] = max(node.data["expected_for"], CONNECT_S - connecting_for)
         node = self._nodes[key]
         if not missing:  # but one that has entered may have died since
             return node, waited and not (group.device and group.member.library == "torch")
