@@ -40,7 +40,7 @@ class Daemon:
 
     def wait_for_jobs(self, count):
         while self.value("hangsafe_watcher_jobs") != count:
-            time.sleep(0.1)
+            time.sleep(0.5)
 
     def cpu_seconds(self):
         return time.clock_gettime((~self.process.pid << 3) | 2)  # the kernel's id for a process's CPU clock

@@ -95,5 +95,5 @@ def _diagnosis(seconds: float) -> str:
 
     process = Process.find(os.getpid())
     assert process is not None
-    job = tree_job(process, settings.load({"HANGSAFE_STALL_AFTER": str(seconds / 2)}), owned=False)
+    job = tree_job(process, settings.load({"HANGSAFE_STALL_AFTER": str(seconds / 3)}), owned=False)
     return brief(diagnose_own(job, seconds))

@@ -42,7 +42,12 @@ class Responder:
 
     def report(self, hang: Hang, over: bool) -> None:
         if self._job.owned and self.is_ours(hang):
-            self._publish(reporting.complete(hang, self._job, self._journals, self._sources, over))
+            try:
+                report = reporting.complete(hang, self._job, self._journals, self._sources, over)
+            except Exception as error:  # the verdict is worth more than the stacks
+                report = reporting.sighting(hang, self._job, self._journals)
+                report.notes.append(f"there are no stacks, because of an internal error: {error!r}.")
+            self._publish(report)
             return
         report = reporting.sighting(hang, self._job, self._journals)
         report.notes.append("another watcher writes this incident's report, with the stacks.")

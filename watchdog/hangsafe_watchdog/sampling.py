@@ -22,13 +22,14 @@ _ORDER = ["deadlock", "stalled", "slow"]
 def observe(job: Job, seconds: float) -> tuple[JobWatch, Hang | None]:
     """The gravest hang that shows within `seconds`."""
     watch = JobWatch(job, IncidentLog())
-    deadline = time.monotonic() + seconds
+    deadline = 0.0
     while True:
         watch.journals.refresh(job.journal_paths())
         for source in watch.sources:
             source.oldest_wait()  # which is when some take their samples
         graph = watch.graph()
         findings = watch.judge.observe(graph.data())
+        deadline = deadline or time.monotonic() + seconds  # from the first look, which is the slowest
         gravest = min(findings, key=lambda finding: _ORDER.index(finding["verdict"]), default=None)
         if time.monotonic() > deadline or not job.process.now() or (gravest and gravest["verdict"] != "slow"):
             return watch, Hang.found(gravest, graph) if gravest else None
@@ -50,9 +51,16 @@ def diagnose_own(job: Job, seconds: float) -> model.Report:
     """The same for the calling process. It is quick, because it takes no stacks."""
     watch, hang = observe(job, seconds)
     if hang is None:
-        summary = "No wait was stuck: the process was working, asleep, or blocked where hangsafe does not see."
+        summary = "Nothing was seen to be stuck." + (_longest_wait(watch) or " No thread was in a wait.")
         return model.Report("running", summary, model.Cause("none"), timestamp())
     return reporting.sighting(hang, job, watch.journals)
+
+
+def _longest_wait(watch: JobWatch) -> str:
+    for longest in waits_in(watch.graph())[:1]:
+        where = f" at {longest.node.site}" if longest.node.site else ""
+        return f" {label(longest.node)} has waited {duration(longest.seconds)} for {longest.awaited}{where}."
+    return ""
 
 
 def _nothing_stuck(watch: JobWatch, seconds: float) -> model.Report:
@@ -62,10 +70,8 @@ def _nothing_stuck(watch: JobWatch, seconds: float) -> model.Report:
         verdict, summary = "exited", "The process ended while it was being watched."
     elif now.state in "Tt":
         verdict, summary = "stopped", "The process is stopped by a signal or a debugger."
-    elif waits := waits_in(watch.graph()):
-        longest = waits[0]
-        where = f" at {longest.node.site}" if longest.node.site else ""
-        summary += f" {label(longest.node)} has waited {duration(longest.seconds)} for {longest.awaited}{where}."
+    else:
+        summary += _longest_wait(watch)
     hint = f"if no debugger has it, resume it with `kill -CONT {job.process.pid}`." if verdict == "stopped" else ""
     identity = model.Job(job.name, job.process.pid)
     report = model.Report(verdict, summary, model.Cause("none", hint), timestamp(), round(seconds, 3), identity)

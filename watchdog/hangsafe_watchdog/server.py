@@ -99,7 +99,7 @@ class _Server(socketserver.ThreadingTCPServer):
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self._room = threading.BoundedSemaphore(MAX_CONNECTIONS)
         super().__init__((host, port), _Handler)
-        self.on_loopback = ipaddress.ip_address(self.server_address[0]).is_loopback
+        self.on_loopback = ipaddress.ip_address(self.socket.getsockname()[0]).is_loopback
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
         return self._room.acquire(timeout=1)

@@ -27,6 +27,13 @@ MAX_PROCESSES = 32
 MAX_FRAMES = 200
 _AT_ONCE = 8
 
+# Found now, because sysconfig's first call is not safe from several threads at once.
+_SCRIPT_FOLDERS = [
+    sysconfig.get_path("scripts"),
+    os.path.dirname(sys.executable),
+    sysconfig.get_path("scripts", "posix_user"),
+]
+
 _REFUSED = re.compile(r"permission denied|operation not permitted|EPERM|EACCES", re.IGNORECASE)
 HOW_TO_ALLOW = (
     "ptrace was refused. To allow it, give the container `--cap-add SYS_PTRACE`, run the watcher as the job's user or "
@@ -79,12 +86,7 @@ def folded(stacks: list[Stack]) -> list[Stack]:
 
 def find_py_spy() -> str | None:
     """The one installed with hangsafe comes first, and is found even if its venv is not activated."""
-    folders = [
-        sysconfig.get_path("scripts"),
-        os.path.dirname(sys.executable),
-        sysconfig.get_path("scripts", "posix_user"),
-    ]
-    return shutil.which("py-spy", path=os.pathsep.join([*folders, *os.get_exec_path()]))
+    return shutil.which("py-spy", path=os.pathsep.join([*_SCRIPT_FOLDERS, *os.get_exec_path()]))
 
 
 def _runs_python(process: Process) -> bool:
