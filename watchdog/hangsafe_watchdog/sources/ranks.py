@@ -186,7 +186,9 @@ class Ranks:
 
     def reports(self, hang: Hang) -> bool:
         """Among hosts, the watcher of the lowest rank that can be reached does."""
-        story = story_of(hang) if self._abroad else None
+        if not self._abroad:
+            return True
+        story = story_of(hang)
         if story is None:
             return any(node.pid for node in hang.roots)
         world = story.waiters[0].member.world
