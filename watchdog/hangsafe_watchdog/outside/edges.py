@@ -30,6 +30,7 @@ class Memory:
         self.ends: dict[Thread, list[End]] = {}  # good until the next sample
         self.progress: dict[int, int] = {}
         self.latest_work: dict[int, float] = {}
+        self.activity: dict[int, int] = {}
         self.deadlines: dict[tuple[int, int], float | None] = {}
         self.patient_until: dict[int, float] = {}
 
@@ -44,6 +45,7 @@ class Edges:
         self._threads: dict[Node, tuple[Observed, Thread]] = {}
         self._nodes: dict[Thread, Node] = {}
         self._open_ended: set[Node] = set()
+        self._counted: set[Node] = set()  # those whose activity includes others' work
         by_id = {
             (process.pid, tid): (process, thread)
             for process in tree.members.values()
@@ -67,8 +69,12 @@ class Edges:
                 if node in self._threads:
                     self._fill(node, *self._threads[node])
                 queue += graph.blockers(node)
+        for node in self._counted:
+            work = int(self._memory.latest_work.get(node.id, 0.0) * 1000)
+            node.data["activity"] = node.data.get("activity", 0) + work
         self._allow_for_timers([node for node in seen if node.wait and not node.data.get("idle")])
         self._memory.latest_work = {node.id: self._memory.latest_work.get(node.id, 0.0) for node in seen}
+        self._memory.activity = {node.id: node.data.get("activity", 0) for node in seen if node in self._threads}
         self._memory.progress = {node.id: node.data.get("progress", 0) for node in self._threads}
 
     def _node_of(self, process: Observed, thread: Thread) -> Node:
@@ -92,6 +98,8 @@ class Edges:
 
     def _recorded_wait(self, node: Node, process: Observed, thread: Thread) -> None:
         assert node.wait
+        # Any change is taken for progress, so the count must not jump as the thread enters a recorded wait.
+        node.data["activity"] = self._memory.activity.get(node.id, 0)
         if node.facts.get("only_if_lead") and self._leads and thread not in self._leads:
             node.data["idle"] = True  # a helper program's main thread
         if thread in self._leads and thread.tries > 1:
@@ -103,6 +111,7 @@ class Edges:
     def _unrecorded(self, node: Node, process: Observed, thread: Thread) -> None:
         self._name(node, process, thread)
         node.data["activity"] = thread.moves
+        self._counted.add(node)
         if thread.call.kind == "gpu":
             self._gpu(node, process, thread)
             return
@@ -242,8 +251,8 @@ class Edges:
             if process is not but:
                 free = (each for each in process.threads.values() if each not in self._recorded)
                 latest = max(latest, process.worked_at, *(each.notable_at for each in free))
-        self._memory.latest_work[node.id] = latest = max(latest, self._memory.latest_work.get(node.id, 0.0))
-        node.data["activity"] = node.data.get("activity", 0) + int(latest * 1000)
+        self._memory.latest_work[node.id] = max(latest, self._memory.latest_work.get(node.id, 0.0))
+        self._counted.add(node)
 
     def _allow_for_timers(self, waiters: list[Node]) -> None:
         """Holds a stall back while the wait's own timeout, or a sleeper who may be about to end it, is near."""
@@ -286,6 +295,8 @@ class Edges:
         return bool(node.facts.get("open_ended")) or (is_recorded and not node.gone and not node.data.get("targets"))
 
     def _is_timer(self, process: Observed, thread: Thread, ends_at: float) -> bool:
+        if (node := self._nodes.get(thread)) and node.wait and node.wait["serial"] and not node.wait["deadline_ns"]:
+            return False  # a recorded wait with no timeout only wakes to check for signals
         if thread.call.kind == "futex" and any(end.kind == "gil" for end in self._ends(process, thread)):
             return False
         if not process.is_python:

@@ -98,11 +98,13 @@ def _counts(test: ast.expr | None, loop: ast.For | ast.While) -> bool:
 def _source(pid: int, file: str) -> Source | None:
     path = f"/proc/{pid}/root{file}" if file.startswith("/") else f"/proc/{pid}/cwd/{file}"
     try:
-        status = os.stat(path)
+        status, user = os.stat(path), os.stat(f"/proc/{pid}").st_uid
     except (OSError, ValueError):
         return None
     if not stat.S_ISREG(status.st_mode) or not 0 < status.st_size <= _MAX_SOURCE_BYTES:
         return None
+    if user not in (0, os.geteuid()):
+        return None  # a stack can name any file, and a root watcher must not read that for another user
     return _parse(path, status.st_mtime_ns)
 
 

@@ -52,7 +52,7 @@ class Thread:
         # Libraries name their own threads, whose trickle of messages is a heartbeat and not a download.
         self._is_a_librarys = self._read("comm") != procfs.read(pid, "comm")
         self._runnable_samples = self._sleeps = 0
-        self._odd_wake_at = 0.0
+        self._odd_wake_at = self._first_answer_at = self._last_answer_at = 0.0
         self._note_call(call_of(pid, tid), now)
 
     @property
@@ -85,6 +85,8 @@ class Thread:
             return  # spinning is not progress
         if self.busy or (traffic and not self._is_a_librarys) or (written + traffic) / seconds >= _NOTABLE_BYTES_PER_S:
             self.notable_at = now
+        if answered and not self._is_a_librarys:
+            self._note_answer(now)
         if self.busy or traffic or share >= _OWN_SHARE or written > 0 or answered:
             self.moved(now)
 
@@ -92,6 +94,14 @@ class Thread:
         self.moves += 1
         self.quiet_since = now
         self.tries = int(self.call.timed)
+
+    def _note_answer(self, now: float) -> None:
+        """Messages that keep coming, as a pool's results do, are real work. One wake-up may be a stack dump's."""
+        if now - self._last_answer_at > self._stall_after:
+            self._first_answer_at = now
+        self._last_answer_at = now
+        if now - self._first_answer_at > min(_STACK_DUMP_S, self._stall_after / 4):
+            self.notable_at = now
 
     def _count_runnable(self, call: Call) -> None:
         """On a crowded machine a worker gets little CPU, but unlike a poller it never gives it up."""
