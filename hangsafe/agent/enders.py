@@ -12,7 +12,7 @@ from _weakref import ref
 from hangsafe import _native, settings
 from hangsafe._native import agent as native
 from hangsafe.agent import marks, parties
-from hangsafe.agent.references import stack_of, within_reach
+from hangsafe.agent.references import other_threads_frames, stack_of, within_reach
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -89,9 +89,9 @@ def awaited(thing: object, kind: str, name: Callable[[], str], detail: str = mar
 
 
 def threads_reaching(key: int) -> set[int]:
-    frames, now = native.current_frames(), time.monotonic()
+    frames, now = other_threads_frames(), time.monotonic()
     threads = {party.id: frames[ident] for ident, party in parties.live.copy().items() if ident in frames}
-    for thread in _searches.copy().keys() - threads.keys():
+    for thread in _searches.copy().keys() - {party.id for party in parties.live.copy().values()}:
         _searches.pop(thread, None)
     reaching = set()
     for thread, frame in threads.items():

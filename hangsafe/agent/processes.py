@@ -12,7 +12,7 @@ from hangsafe import _native, runtime
 from hangsafe._native import agent as native
 from hangsafe.agent import marks, parties
 from hangsafe.agent.enders import Awaited, awaited
-from hangsafe.agent.references import name_of, stack_of
+from hangsafe.agent.references import name_of, other_threads_frames, stack_of
 from hangsafe.agent.threads import party_of, timeout_among, wait_during
 from hangsafe.agent.waits import DESCRIBERS
 from hangsafe.agent.wrapping import AGENT, around, guarded, is_standard
@@ -214,13 +214,15 @@ def workers_of(pool: object, processes: list[Any], helpers: list[Any], frame: Fr
             holders.append(_process_node(worker))
         elif party := party_of(worker):  # multiprocessing.pool.ThreadPool
             holders.append(party.id)
-    frames = native.current_frames()
+    frames = other_threads_frames()
     for helper in helpers:
         if party := party_of(helper):
             holders += [death.node for death in list(parties.deaths) if death.thread == party.id]
             if party.id in parties.left_by_fork:
                 known.node.detail = marks.mark(marks.FORKED, party.name)
-            elif not all(is_standard(each.f_code) for each in stack_of(frames.get(helper._ident))):
+            elif party.id == _native.thread_id() or not all(
+                is_standard(each.f_code) for each in stack_of(frames.get(helper._ident))
+            ):
                 holders.append(party.id)
     known.point_to(holders)
     return known

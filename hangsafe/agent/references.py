@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import sys
+from _thread import get_ident
 
 from hangsafe._native import agent as native
 from hangsafe.agent.wrapping import is_standard, is_users
@@ -32,6 +33,13 @@ def stack_of(frame: FrameType | None) -> Iterator[FrameType]:
         if frame.f_code.co_name == "_bootstrap" and is_standard(frame.f_code):
             return
         frame = frame.f_back
+
+
+def other_threads_frames() -> dict[int, FrameType]:
+    """By ident. With this thread's own, they would form a cycle that keeps every thread's variables alive."""
+    frames = native.current_frames()
+    frames.pop(get_ident(), None)
+    return frames
 
 
 def within_reach(frames: Iterable[FrameType]) -> set[int]:

@@ -109,6 +109,30 @@ def test_locks_still_exclude_and_no_item_is_lost(environment):
     assert python(source, job_variables(environment)).stdout == "1770 True\n"
 
 
+def test_waits_leave_no_frame_for_the_garbage_collector(environment):
+    """A frame in a cycle would keep its variables, such as a batch on the GPU, long after its function returned."""
+    source = """
+        import asyncio, concurrent.futures, gc, multiprocessing, sys, threading, time
+        context = multiprocessing.get_context("fork")
+        gc.collect()
+        gc.set_debug(gc.DEBUG_SAVEALL)
+        done, lock = threading.Event(), threading.Lock()
+        threading.Timer(0.4, done.set).start()
+        done.wait()
+        lock.acquire()
+        lock.acquire(timeout=0.3)
+        with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
+            pool.submit(time.sleep, 0.3).result()
+        with context.Pool(1) as pool:
+            pool.apply(time.sleep, (0.3,))
+        asyncio.run(asyncio.to_thread(time.sleep, 0.3))
+        gc.collect()
+        frames = [each.f_code for each in gc.garbage if type(each).__name__ == "frame"]
+        print([code.co_name for code in frames if "/hangsafe/" in code.co_filename])
+    """
+    assert python(source, job_variables(environment)).stdout == "[]\n"
+
+
 def test_an_existing_sitecustomize_still_runs(environment, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("own = True\n")
     variables = job_variables({**environment, "PYTHONPATH": str(tmp_path)})
