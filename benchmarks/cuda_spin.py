@@ -40,7 +40,8 @@ SAMPLES, INTERVAL_S = 14, 0.25
 
 def changing_mappings(pid: int) -> None:
     rows = [line.split() for line in procfs.read(pid, "maps").splitlines() if line.split()[1].startswith("rw")]
-    spans = [(*(int(part, 16) for part in row[0].split("-")), " ".join([row[1], *row[5:]])) for row in rows]
+    ends = [[int(part, 16) for part in row[0].split("-")] for row in rows]
+    spans = [(start, end, " ".join([row[1], *row[5:]])) for (start, end), row in zip(ends, rows, strict=True)]
     spans = [span for span in spans if span[1] - span[0] <= 64 << 20 and "uvm" not in span[2]]
     reads = [[memory.read(pid, start, end - start) for start, end, _ in spans]]
     for _ in range(2):
