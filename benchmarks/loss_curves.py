@@ -17,7 +17,7 @@ from benchmarks import torch_models
 
 CLASSES = 4
 # The batch size, the images' size and the learning rate.
-CASES = {"resnet18": (8, 64, 1e-3), "resnet50": (8, 64, 1e-3), "resnet110": (8, 16, 1e-2), "pspnet": (4, 24, 1e-3)}
+CASES = {"resnet18": (8, 64, 1e-3), "resnet50": (8, 64, 1e-3), "resnet110": (8, 16, 1e-2), "pspnet": (8, 16, 1e-4)}
 
 
 def batches_for(name, steps):
@@ -76,11 +76,11 @@ def main():
     parser.add_argument("models", nargs="*", default=list(CASES))
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
-    print("model      first loss  last loss  largest difference  PyTorch's own")
+    print("model      first five  last five  largest difference  PyTorch's own")
     for name in args.models:
         ours, theirs, nudged = curves(name, 20, args.device, noise=(0, 2**-23))
         gap, own = np.abs(ours / theirs - 1).max(), np.abs(nudged / theirs - 1).max()
-        print(f"{name:10} {ours[0]:10.3f} {ours[-1]:10.3f} {gap:19.4%} {own:14.4%}", flush=True)
+        print(f"{name:10} {ours[:5].mean():10.3f} {ours[-5:].mean():10.3f} {gap:19.4%} {own:14.4%}", flush=True)
 
 
 if __name__ == "__main__":

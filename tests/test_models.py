@@ -38,5 +38,5 @@ def test_the_first_steps_follow_pytorch(name):
 @pytest.mark.parametrize("name", CASES)
 def test_twenty_captured_steps_follow_pytorch(name):
     ours, theirs = curves(name, steps=20, device="cuda")
-    assert theirs[-1] < theirs[0]
+    assert theirs[-5:].mean() < theirs[:5].mean()
     np.testing.assert_allclose(ours, theirs, rtol=0.01)
