@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import hangsafe as hs
+from hangsafe import backends
 from tests.jobs import Job, blamed_lines, run
 
 pytestmark = [pytest.mark.gpu, pytest.mark.hardware]
@@ -22,6 +23,13 @@ def test_dlpack_shares_memory_with_pytorch(dtype):
     back = hs.from_dlpack(theirs[1:])
     assert (back.dtype, back.tolist()) == (ours.dtype, theirs[1:].tolist())
     assert ours[0, 0].item() == 1
+
+
+def test_graphs_that_add_up_to_more_than_the_card_can_be_captured_in_turn():
+    _, total = backends.get("cuda").gpu.memory_info()
+    for _ in range(24):
+        step = hs.capture(lambda: hs.empty(total // 20, dtype=hs.uint8, device="cuda")[:4].fill_(1))
+        assert [step().tolist() for _ in range(2)] == [[1] * 4] * 2
 
 
 SPIN = '''

@@ -1,5 +1,6 @@
 """Threads, streams, memory and errors on a GPU."""
 
+import gc
 import inspect
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -92,6 +93,19 @@ def test_an_optimizer_step_is_one_kernel():
     model(batch(0)[0]).sum().backward()
     optimizer.step()
     assert launches(optimizer.step) == 2  # with the copy of its table of addresses
+
+
+def test_a_dropped_graph_gives_its_memory_back():
+    def reserved():
+        gc.collect()
+        hs.cuda.empty_cache()
+        return hs.cuda.memory_reserved()
+
+    step, before = hs.capture(lambda: hs.empty(64 << 20, dtype=hs.uint8, device="cuda")[:4].fill_(1)), reserved()
+    assert [step().tolist() for _ in range(3)] == [[1] * 4] * 3
+    assert reserved() >= before + (64 << 20)
+    del step
+    assert reserved() < before + (1 << 20)
 
 
 def test_out_of_memory_can_be_survived():

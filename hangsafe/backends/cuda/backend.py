@@ -112,7 +112,7 @@ class CudaBackend:
 
     def _leave(self) -> None:
         """Keeps the pools for good: freeing GPU memory waits for every kernel, and so could hang the exit."""
-        leaving.keep_for_good([self, *self.memory.pools()])
+        leaving.keep_for_good(self)
         if os.getpid() == self._process:
             leaving.finish(list(self.streams))
 

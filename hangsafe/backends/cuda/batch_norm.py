@@ -33,9 +33,9 @@ class _Pass(NamedTuple):
 
 _PASSES = {
     "norm_statistics": _Pass(32, 8, 2),
-    "norm_apply": _Pass(256, 4, 8),
+    "norm_apply": _Pass(256, 2, 16),
     "norm_sums": _Pass(32, 4, 2),
-    "norm_input_gradient": _Pass(256, 4, 8),
+    "norm_input_gradient": _Pass(256, 2, 16),
 }
 
 

@@ -8,7 +8,7 @@ import sys
 from hangsafe.backends.cuda import compiler
 from hangsafe.backends.elementwise import ARITY
 
-_ARCHITECTURES = (75, 90)  # the oldest that is supported, and the first with paths of its own
+_ARCHITECTURES = (75, 90)  # the oldest that is supported, and one that has the tensor-core instructions
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 _INTEGER_OPS = ("copy", "abs", "add", "floor_divide", "remainder", "pow", "maximum", "lt", "where", "bitwise_not")
 

@@ -21,7 +21,7 @@ from hangsafe.layout import Shape
 if TYPE_CHECKING:
     from hangsafe.backends.cuda.backend import CudaBackend
 
-_LARGEST_BRANCH = 1 << 25  # elements
+_LARGEST_BRANCH = 1 << 23  # elements
 
 
 def _solve(

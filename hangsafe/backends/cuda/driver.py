@@ -21,12 +21,11 @@ Launcher = Callable[[Any, Grid, int, int, int, struct.Struct, Sequence[Any]], No
 _NOT_READY, _ALREADY_REGISTERED = 600, 712
 _MULTIPROCESSORS, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 16, 75, 76  # CUdevice_attribute
 _MAX_DYNAMIC_SHARED = 8  # CUfunction_attribute
-_PROGRAMMATIC_SERIALIZATION = 6  # CUlaunchAttributeID
 _PORTABLE_AND_MAPPED = 3  # CU_MEMHOSTREGISTER_*
 _RELAXED = 2  # CUstreamCaptureMode: other threads, and our allocator, may go on calling CUDA
 _USE_NODE_PRIORITY = 8  # CUgraphInstantiate_flags
 _NO_TIMING = 2  # CUevent_flags
-_LAUNCH_CONFIG = struct.Struct("@7IPPI")  # CUlaunchConfig
+_LAUNCH_CONFIG = struct.Struct("@7IP")  # CUlaunchConfig, up to its attributes, of which there are none
 
 
 class CudaError(RuntimeError):
@@ -91,8 +90,6 @@ class Gpu:
         self.name = name.value.decode()
         if self.architecture < 75:
             raise libraries.NoGpuError(f"{self.name} is sm_{self.architecture}, expected sm_75 (Turing) or newer")
-        # Graphs can hold such launches from CUDA 12.3 on.
-        self.overlaps_launches = self.architecture >= 90 and libraries.driver_version() >= 12030
         self.out_of_memory: type[Exception] = self.cupy.cuda.memory.OutOfMemoryError
         self._pinned = self.cupy.cuda.PinnedMemoryPool()
 
@@ -162,7 +159,6 @@ class Gpu:
         config, parameters = (c_uint64 * 8)(), (c_uint64 * 512)()
         size = c_size_t()
         extra = (c_void_p * 5)(1, ctypes.addressof(parameters), 2, ctypes.addressof(size), 0)  # CU_LAUNCH_PARAM_*
-        attribute = (c_uint64 * 9)(_PROGRAMMATIC_SERIALIZATION, 1)
         launch_kernel = libraries.driver().cuLaunchKernelEx
 
         def launch(
@@ -174,8 +170,7 @@ class Gpu:
             layout: struct.Struct,
             values: Sequence[Any],
         ) -> None:
-            attributes = (ctypes.addressof(attribute), self.overlaps_launches)
-            _LAUNCH_CONFIG.pack_into(config, 0, *grid, 1, block, 1, 1, shared, stream, *attributes)
+            _LAUNCH_CONFIG.pack_into(config, 0, *grid, 1, block, 1, 1, shared, stream)
             layout.pack_into(parameters, 0, *values)
             size.value = layout.size
             status = launch_kernel(config, function, None, extra)

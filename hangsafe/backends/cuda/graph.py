@@ -48,6 +48,7 @@ class Graph(Queue):
         self.launched = 0
         self.on_replay: list[Callable[[int], None]] = []  # each gets the number of the replay's marker
         self._pool = self.backend.memory.new_pool(keeps_blocks=True)
+        weakref.finalize(self, self._pool.retire).atexit = False
         self._executable: Any = None
         self._draws = 0
         self._random_base: CudaArray | None = None

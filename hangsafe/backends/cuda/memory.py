@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
-import weakref
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ class OutOfMemoryError(RuntimeError):
 
 
 class Pool:
-    """With `keeps_blocks`, nothing goes back to the driver while the pool lives: a graph's kernels hold addresses."""
+    """With `keeps_blocks`, nothing goes back to the driver until `retire`: a graph's kernels hold addresses."""
 
     def __init__(self, memory: Memory, keeps_blocks: bool) -> None:
         blocks: list[Any] = []
@@ -28,6 +28,8 @@ class Pool:
             memory.peak = max(memory.peak, memory.reserved())
 
         self.keeps_blocks = keeps_blocks
+        self.is_retired = False
+        self._blocks = blocks
         self._high_water = 0
         # Weights and optimizer state live long. Cut out of an activation's block, each would keep all of that.
         self.parts = self._small, self._large = [memory.backend.gpu.new_pool(on_growth) for _ in range(2)]
@@ -38,6 +40,11 @@ class Pool:
         memory = self._large.malloc(size)
         self._high_water = max(self._high_water, self._large.used_bytes())
         return memory
+
+    def retire(self) -> None:
+        """Its blocks become cache, for the next release. CuPy never frees those of a pool that is merely dropped."""
+        self.keeps_blocks, self.is_retired = False, True
+        self._blocks.clear()
 
     def take_swing(self) -> int:
         """How far above the present the bytes in large arrays have been, since this was last asked."""
@@ -50,18 +57,15 @@ class Memory:
     def __init__(self, backend: CudaBackend) -> None:
         self.backend = backend
         self.peak = 0
-        self._pools: list[weakref.ref[Pool]] = []
+        self._pools: list[Pool] = []
 
     def new_pool(self, keeps_blocks: bool = False) -> Pool:
         pool = Pool(self, keeps_blocks)
-        self._pools.append(weakref.ref(pool, self._pools.remove))
+        self._pools.append(pool)
         return pool
 
-    def pools(self) -> list[Pool]:
-        return [pool for reference in list(self._pools) if (pool := reference()) is not None]
-
     def _parts(self, releasable: bool = False) -> list[Any]:
-        return [part for pool in self.pools() if not (releasable and pool.keeps_blocks) for part in pool.parts]
+        return [part for pool in list(self._pools) if not (releasable and pool.keeps_blocks) for part in pool.parts]
 
     def reserved(self) -> int:
         return sum(part.total_bytes() for part in self._parts())
@@ -78,6 +82,10 @@ class Memory:
             stream.release_finished()
         for part in self._parts(releasable=True):
             part.free_all_blocks()
+        for pool in list(self._pools):
+            if pool.is_retired and not any(part.total_bytes() for part in pool.parts):
+                with contextlib.suppress(ValueError):  # another thread got there first
+                    self._pools.remove(pool)
 
     def allocate_after_release(self, pool: Pool, size: int) -> Any:
         gc.collect()

@@ -37,7 +37,6 @@ inline unsigned short float_to_bfloat(float value) {
   unsigned bits = __float_as_uint(value);
   return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
-inline void wait_for_previous_kernel() {}
 inline void __threadfence() {}
 inline unsigned long long nanoseconds() {
   static unsigned long long now;

@@ -86,7 +86,6 @@ struct Mark {
 };
 
 __device__ inline void begin(const Mark& mark) {
-  wait_for_previous_kernel();
   if ((threadIdx.x | blockIdx.x | blockIdx.y) == 0 && mark.address) {
     *static_cast<volatile uint64*>(mark.address) = mark.value;
   }

@@ -24,15 +24,6 @@ __device__ inline unsigned short float_to_bfloat(float value) {
 #endif
 }
 
-// From Hopper on, a kernel may be scheduled while the one before it still runs, which hides the launch's latency.
-// No pointer is __restrict__, because the compiler may move a read-only load above this wait.
-__device__ inline void wait_for_previous_kernel() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
-#endif
-}
-
 __device__ inline unsigned long long nanoseconds() {
   unsigned long long now;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
