@@ -1,0 +1,69 @@
+"""Launches every one of the project's kernels at awkward sizes, for compute-sanitizer to watch:
+
+    compute-sanitizer --tool memcheck --kernel-name kns=4Mark python benchmarks/sanitize.py
+
+racecheck and synccheck work the same way. Each array gets a block of its own, since a pool would hide an overrun.
+"""
+
+from __future__ import annotations
+
+import re
+import sys
+from types import SimpleNamespace
+from typing import Any
+
+import cupy
+
+import hangsafe as hs
+from hangsafe import nn, optim
+from hangsafe.backends.cuda import compiler, kernel, memory
+from hangsafe.nn import functional as F
+
+launched: set[str] = set()
+
+
+def unpool() -> None:
+    def malloc(pool: object, size: int) -> Any:
+        block = cupy.cuda.Memory(size)  # freeing it waits for the kernels that use it
+        return SimpleNamespace(ptr=block.ptr, block=block)
+
+    def load(self: kernel.Kernel, *arguments: Any, original: Any = kernel.Kernel._load) -> Any:
+        launched.add(self.instance.partition("<")[0])
+        return original(self, *arguments)
+
+    memory.Pool.malloc, kernel.Kernel._load = malloc, load
+
+
+def train(channels: int, size: tuple[int, int], dtype: Any, rule: Any) -> None:
+    stem = nn.Sequential(nn.Conv2d(3, channels, 7, 2, 3), nn.BatchNorm2d(channels), nn.ReLU(), nn.MaxPool2d(3, 2, 1))
+    block = nn.Sequential(nn.Conv2d(channels, channels, 3, padding=1, bias=False), nn.BatchNorm2d(channels))
+    model = nn.ModuleList([stem, block]).to("cuda", hs.float64 if dtype is hs.float64 else hs.float32)
+    optimizer, images = rule(model.parameters(), lr=0.01), hs.randn(3, 3, *size, device="cuda").to(dtype)
+    with hs.autocast("cuda", dtype=dtype if dtype.itemsize == 2 else None, enabled=dtype.itemsize == 2):
+        x = stem(images)
+        x = F.relu(block(x) + x)
+        x = F.dropout(x, 0.3) + x + F.adaptive_avg_pool2d(x, 1) + F.adaptive_max_pool2d(x, (3, 2)).sum()
+        logits = F.interpolate(x, size=(13, 11), mode="bilinear")[hs.tensor([2, 0, 2], device="cuda")]
+        loss = F.cross_entropy(logits, logits.argmax(1), label_smoothing=0.1)
+        loss.backward()
+        stem.eval()(images).sum().item()
+    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    optimizer.step()
+
+
+def main() -> int:
+    unpool()
+    train(16, (75, 59), hs.float16, optim.SGD)
+    train(32, (35, 51), hs.bfloat16, optim.AdamW)
+    train(64, (43, 27), hs.float16, optim.SGD)
+    train(19, (21, 23), hs.float32, optim.AdamW)
+    train(5, (21, 23), hs.float64, optim.SGD)
+    hs.cuda.synchronize()
+    sources = "".join(path.read_text() for path in compiler.SOURCES.glob("*.cu"))
+    missed = set(re.findall(r"(\w+)\(Mark mark\b", sources)) - launched - {"delay"}  # which touches no memory
+    print(f"launched {len(launched)} kernels; missed: {', '.join(sorted(missed)) or 'none'}")
+    return bool(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
