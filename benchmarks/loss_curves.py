@@ -8,6 +8,7 @@ a weight of 0.1: at 1, PyTorch's own losses for ResNet-110 part by several perce
 """
 
 import argparse
+import os
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from benchmarks import torch_models
 
 CLASSES = 4
 # The batch size, the images' size and the learning rate.
-CASES = {"resnet18": (8, 64, 1e-3), "resnet50": (8, 64, 1e-3), "resnet110": (8, 16, 1e-2), "pspnet": (8, 16, 1e-4)}
+CASES = {"resnet18": (8, 64, 1e-3), "resnet50": (8, 64, 2e-4), "resnet110": (8, 16, 1e-2), "pspnet": (8, 16, 1e-4)}
 
 
 def batches_for(name, steps):
@@ -76,6 +77,7 @@ def main():
     parser.add_argument("models", nargs="*", default=list(CASES))
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
+    os.environ["HANGSAFE_TF32"] = "0"  # true float32 on a GPU, as PyTorch is given
     print("model      first five  last five  largest difference  PyTorch's own")
     for name in args.models:
         ours, theirs, nudged = curves(name, 20, args.device, noise=(0, 2**-23))
