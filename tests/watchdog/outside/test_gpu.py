@@ -1,4 +1,4 @@
-"""Jobs that use CUDA without hangsafe: on a real GPU, and against a stand-in for the driver that only spins."""
+"""Jobs that use CUDA without hangsafe: on a real GPU, and against a stand-in for the driver that spins and counts."""
 
 import shutil
 import subprocess
@@ -11,7 +11,10 @@ from tests.jobs import Job, blamed_lines, run
 KILL = ["--stall-after=3", "--kill-after=3", "--on-hang=kill"]
 
 DRIVER = """
+#include <fcntl.h>
+#include <sys/mman.h>
 #include <time.h>
+#include <unistd.h>
 
 static void spin(int milliseconds) {
   struct timespec start, now;
@@ -21,7 +24,14 @@ static void spin(int milliseconds) {
 }
 
 int cuStreamSynchronize(int milliseconds) {
+  static int* semaphore;
+  if (!semaphore) {
+    int file = open("nvidiactl", O_RDWR | O_CREAT, 0600);
+    if (ftruncate(file, 4096)) return 1;
+    semaphore = mmap(0, 4096, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+  }
   spin(milliseconds);
+  ++*semaphore;
   return 0;
 }
 """
