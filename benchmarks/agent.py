@@ -81,10 +81,12 @@ def loop(plain: dict[str, str], watched: dict[str, str]) -> None:
         return float(job.stdout.readline())
 
     def launch(env: dict[str, str]) -> subprocess.Popen[bytes]:
+        # Otherwise it is down to the heap's layout whether each step pays for fresh pages.
+        env = {**env, "MALLOC_TRIM_THRESHOLD_": str(1 << 30), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
         return subprocess.Popen([sys.executable, "-c", LOOP], env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
     with launch(plain) as first, launch(watched) as second:
-        pairs = [(turn(first), turn(second)) for _ in range(105)][5:]
+        pairs = [(turn(first), turn(second)) for _ in range(205)][5:]
     ratios = [after / before - 1 for before, after in pairs]
     low, middle, high = statistics.quantiles(ratios)
     error = (high - low) / len(ratios) ** 0.5
