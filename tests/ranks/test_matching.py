@@ -141,6 +141,17 @@ def test_ranks_that_have_all_arrived_get_time_to_connect():
     assert outcome(ranks)[:2] == ("stalled", "network-stalled")
 
 
+def test_nccl_gets_time_to_connect_in_its_first_collective():
+    ranks = job()
+    calls = [rank.call("all_gather", 5, device=True) for rank in ranks]
+    for rank, call in zip(ranks, calls, strict=True):
+        rank.wait(call)
+    assert outcome(ranks) is None
+    for call in calls:
+        call["since_ns"] -= 20 * 10**9
+    assert outcome(ranks)[:2] == ("stalled", "network-stalled")
+
+
 def test_nothing_is_proven_from_ranks_that_cannot_be_seen():
     ranks = job(4)[:2]
     for rank in ranks:

@@ -116,7 +116,9 @@ class World:
             if not blockers:
                 entered = [each for ops in variants for each in ops]
                 self._count_traffic(node, group, [each.group.member for each in entered])
-                if group.name == "start-up" or call.kind.startswith("new_"):
+                # NCCL connects, and loads its kernels, in the first call of each kind and size.
+                connects_lazily = group.device and (sequence == 1 or group.member.library == "torch")
+                if group.name == "start-up" or call.kind.startswith("new_") or connects_lazily:
                     connecting_for = min((self._since(each.node) for each in entered), default=0.0)
                     node.data["expected_for"] = max(node.data["expected_for"], CONNECT_S - connecting_for)
         node = self._nodes[key]
