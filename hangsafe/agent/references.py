@@ -75,8 +75,8 @@ def _neighbours(each: Any, names: set[str]) -> list[object]:
         held = [*(each.__closure__ or ()), each.__defaults__]
         return held + _named_globals(each.__code__, each.__globals__, names) if is_users(each.__code__) else held
     if issubclass(kind, (_Module, type)):
-        owner = type if issubclass(kind, type) else _Module
-        attributes: Any = owner.__dict__["__dict__"].__get__(each)
+        owner: Any = type if issubclass(kind, type) else _Module
+        attributes = owner.__dict__["__dict__"].__get__(each)
         return [attributes[name] for name in names.intersection(attributes)]
     if kind.__name__ in _HUBS:
         return []

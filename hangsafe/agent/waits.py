@@ -92,7 +92,7 @@ def _describe(primitive: object, timeout: float | None, frame: FrameType | None)
     if native.is_waiting():  # Whoever recorded that wait knows more.
         return None
 
-    callers = []
+    callers: list[FrameType] = []
     caller: FrameType | None = frame
     while caller and is_standard(caller.f_code) and len(callers) < 6:
         callers.append(caller)
