@@ -190,6 +190,7 @@ def test_a_replay_waits_for_pushed_ops():
         lambda x: hs.cuda.synchronize(),
         lambda x: hs.engine.push(print),
         lambda x: hs.manual_seed(0),
+        lambda x: hs.zeros(1).add_(1),
     ],
 )
 def test_what_cannot_be_captured_names_its_line(action):

@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from hangsafe import dtypes, layout
+from hangsafe import dtypes, layout, recording
 from hangsafe.array import Array, Storage
 from hangsafe.backends.interface import Backend
 from hangsafe.dtypes import DType
@@ -94,6 +94,7 @@ def read(x: Any) -> Values:
 
 def write(x: Any) -> Values:
     """The memory of the CpuArray `x`, once nothing else needs its old value."""
+    recording.refuse("writing to a CPU tensor", "keep it on the GPU, or update it outside the step")
     x.storage.before_write()
     return x.data
 
