@@ -187,7 +187,13 @@ class Backend(Protocol):
     def resize_backward(self, grad: Array, mode: Resize, scales: tuple[float, float], shape: Shape) -> Array: ...
 
     def cross_entropy(
-        self, logits: Array, target: Array, weight: Array | None, ignore_index: int, smoothing: float, how: LossReduction
+        self,
+        logits: Array,
+        target: Array,
+        weight: Array | None,
+        ignore_index: int,
+        smoothing: float,
+        how: LossReduction,
     ) -> tuple[Array, Any]:
         """The loss in `dtypes.working(logits.dtype)`, and what the backward needs.
 
