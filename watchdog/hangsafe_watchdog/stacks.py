@@ -11,6 +11,7 @@ import subprocess
 import sys
 import sysconfig
 import time
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
@@ -76,6 +77,32 @@ def native_stacks(process: Process, seconds: float = 4.0) -> list[Stack]:
     return _dump(process, True, time.monotonic() + seconds)[0]
 
 
+def sampled_native_frames(process: Process, tids: Iterable[int]) -> list[list[Frame]]:
+    """The distinct stacks of one busy thread over a second. For when a single dump caught it in the vDSO."""
+    options = [
+        "record",
+        "--native",
+        "--threads",
+        "--duration=1",
+        "--rate=200",
+        "--format=speedscope",
+        "--full-filenames",
+    ]
+    try:
+        output = _run_py_spy(process, [*options, "--output=/dev/stderr"], DEADLINE_S).stderr
+        profile, _ = json.JSONDecoder().raw_decode(output, output.index('{"'))
+        frames = [
+            Frame(each["name"], each["file"], each["line"], native=not each["file"].endswith(".py"))
+            for each in profile["shared"]["frames"]
+        ]
+        names = tuple(f"Thread {tid} " for tid in tids)
+        threads = [each for each in profile["profiles"] if each["name"].startswith(names)]
+        samples = {tuple(sample) for thread in threads for sample in thread["samples"]}
+        return [[frames[at] for at in reversed(sample)] for sample in samples]
+    except (_DumpError, ValueError, LookupError, TypeError):
+        return []
+
+
 def folded(stacks: list[Stack]) -> list[Stack]:
     """One entry for each distinct stack, with all its threads."""
     threads: dict[tuple[Frame, ...], list[Thread]] = {}
@@ -109,17 +136,25 @@ def _dump(process: Process, native: bool, deadline: float) -> tuple[list[Stack],
 
 
 def _py_spy(process: Process, mode: str, seconds: float) -> list[Stack]:
-    before, program = process.now(), find_py_spy()
+    output = _run_py_spy(process, ["dump", "--json", mode], seconds).stdout
+    try:
+        return [_stack(process.pid, thread) for thread in json.loads(output)]
+    except (ValueError, KeyError, TypeError) as error:
+        raise _DumpError(f"py-spy's output was not understood: {error!r}") from None
+
+
+def _run_py_spy(process: Process, options: list[str], seconds: float) -> subprocess.CompletedProcess[str]:
+    before, program, pauses = process.now(), find_py_spy(), "--native" in options
     if before is None:
         raise _DumpError("the process has ended")
     if program is None:
         raise _DumpError("py-spy was not found; install it with `pip install py-spy`")
-    if mode == "--native" and before.state in "Tt":
+    if pauses and before.state in "Tt":
         raise _DumpError("the process is stopped by a signal or a debugger")
     try:
         # In a session of its own, so that Ctrl-C cannot end it while it has the job paused.
         child = subprocess.Popen(
-            [program, "dump", "--json", mode, "--pid", str(process.pid)],
+            [program, *options, "--pid", str(process.pid)],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -134,7 +169,7 @@ def _py_spy(process: Process, mode: str, seconds: float) -> list[Stack]:
         _abandon(child)
         raise _DumpError("py-spy did not answer in time") from None
     finally:
-        if mode == "--native" and child.returncode != 0:
+        if pauses and child.returncode != 0:
             process.signal(signal.SIGCONT)  # a py-spy that did not finish can leave its target stopped
 
     if child.returncode != 0:
@@ -143,10 +178,7 @@ def _py_spy(process: Process, mode: str, seconds: float) -> list[Stack]:
         if _REFUSED.search(complaint):
             raise _DumpError(HOW_TO_ALLOW)
         raise _DumpError(f"py-spy failed: {complaint.strip().partition(chr(10))[0][:200] or child.returncode}")
-    try:
-        return [_stack(process.pid, thread) for thread in json.loads(output)]
-    except (ValueError, KeyError, TypeError) as error:
-        raise _DumpError(f"py-spy's output was not understood: {error!r}") from None
+    return subprocess.CompletedProcess(child.args, 0, output, complaint)
 
 
 def _abandon(child: subprocess.Popen[str]) -> None:

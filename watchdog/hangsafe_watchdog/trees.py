@@ -159,7 +159,10 @@ def _mapped_journal(process: Process) -> Path | None:
 
 
 def _is_watcher(command: str) -> bool:
-    return re.search(r"(hangsafe|hangsafe_watchdog) (watchdog|reporter|top|dump) |py-spy dump ", command) is not None
+    return (
+        re.search(r"(hangsafe|hangsafe_watchdog) (watchdog|reporter|top|dump) |py-spy (dump|record) ", command)
+        is not None
+    )
 
 
 def _everyone() -> list[Process]:

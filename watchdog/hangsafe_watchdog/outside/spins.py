@@ -9,6 +9,7 @@ from __future__ import annotations
 import re
 import zlib
 
+from hangsafe.diagnosis.report import Frame
 from hangsafe.diagnosis.sites import Site
 
 from .. import procfs, stacks
@@ -19,6 +20,7 @@ from .threads import Thread
 
 _WAITING_CALL = re.compile(r"cu(da)?(\w*Synchronize|Memcpy|MemFree|Free|Launch|GraphLaunch|ModuleLoad|LibraryLoad)\w*")
 _COMPILER = re.compile(r"ptxjit|nvrtc|nvvm|nvJitLink|gpucomp", re.IGNORECASE)
+_FAILED_ASK = 0.5  # a dump that gave no answer is tried again sooner
 _CHUNK_BYTES = 2 << 20
 _MAX_BYTES = 512 << 20
 
@@ -31,7 +33,7 @@ class Spin:
     def __init__(self, process: Observed, thread: Thread, now: float) -> None:
         self._process, self._thread = process, thread
         self._busy_since = self._still_since = now
-        self._looks = self._asked = 0
+        self._looks, self._asked = 0, 0.0
         self._scanned_at = 0.0
         self._digests: dict[Span, int] = {}
         self._liveliest: Span | None = None
@@ -48,8 +50,9 @@ class Spin:
         elif (
             self._digests and thread.call.kind != "gpu" and now - self._still_since >= stall_after / 4 * 2**self._asked
         ):
-            self._asked += 1
-            if name := self._cuda_call():
+            name = self._cuda_call()
+            self._asked += _FAILED_ASK if name is None else 1
+            if name:
                 self._frames = []
                 thread.call, thread.quiet_since, thread.notable_at = Call("gpu", name=name), self._still_since, 0.0
         if thread.call.kind != "gpu":
@@ -88,15 +91,35 @@ class Spin:
         before, self._digests[chunk] = self._digests.get(chunk), zlib.crc32(data)
         return before != self._digests[chunk]
 
-    def _cuda_call(self) -> str:
-        for stack in stacks.native_stacks(self._process.process):
-            if stack.threads[0].tid not in (self._thread.tid, self._thread.own_id):
-                continue
-            if any(_COMPILER.search(frame.file) for frame in stack.frames if frame.native):
-                return ""
-            calls = (_WAITING_CALL.fullmatch(frame.function) for frame in stack.frames if frame.native)
-            return next((re.sub(r"(_v\d+|_pt[sd][sz])+$", "", call[0]) for call in calls if call), "")
+    def _cuda_call(self) -> str | None:
+        """Its name, empty if the thread is in none, or None if its native frames could not be had."""
+        process, tids = self._process.process, (self._thread.tid, self._thread.own_id)
+        found = [each.frames for each in stacks.native_stacks(process) if each.threads[0].tid in tids]
+        if not any(map(_is_sound, found)):
+            found = stacks.sampled_native_frames(process, tids) if any(map(_is_in_vdso, found)) else []
+        names = [_waiting_call(frames) for frames in found if _is_sound(frames)]
+        return max(names, key=names.count, default=None)
+
+
+def _is_in_vdso(frames: list[Frame]) -> bool:
+    return bool(frames) and frames[0].file == "[vdso]"
+
+
+def _is_sound(frames: list[Frame]) -> bool:
+    """py-spy's unwinder loses its way in the vDSO, which is where a sync that polls the clock mostly is."""
+    return any(frame.native for frame in frames) and not _is_in_vdso(frames)
+
+
+def _waiting_call(frames: list[Frame]) -> str:
+    """The CUDA call in these frames that waits for the GPU, or nothing."""
+    if any(_COMPILER.search(frame.file) for frame in frames if frame.native):
         return ""
+    for frame in frames:
+        if frame.native and (call := _WAITING_CALL.fullmatch(frame.function)):
+            return re.sub(r"(_v\d+|_pt[sd][sz])+$", "", call[0])
+    # The driver is stripped, and an entry point that jumps on leaves no frame.
+    in_driver = any("libcuda.so" in frame.file for frame in frames)
+    return "a sync" if in_driver and any("synchronize" in frame.function.lower() for frame in frames) else ""
 
 
 def driver_memory(thread: Thread) -> list[Span]:
