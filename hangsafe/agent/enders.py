@@ -68,7 +68,8 @@ class Awaited:
         self.point_to([*(death.node for death in crashes), *sorted(alive)])
 
         left = [parties.left_by_fork[user] for user in gone if user in parties.left_by_fork]
-        if _signal.getitimer(_signal.ITIMER_REAL)[0] > 0:
+        # An alarm with no handler ends the process, not the wait.
+        if _signal.getitimer(_signal.ITIMER_REAL)[0] > 0 and callable(_signal.getsignal(_signal.SIGALRM)):
             self.node.detail = marks.mark(marks.ALARM)
         elif left and len(alive) <= 1:
             self.node.detail = marks.mark(marks.FORKED, left[0])
