@@ -30,9 +30,12 @@ def load() -> None:
     if not _is_main_interpreter():
         return
     try:
-        from hangsafe.agent import start
+        from hangsafe import settings
 
-        start.start_with_interpreter()
+        if settings.current().watch:
+            from hangsafe.agent import start
+
+            start.start_with_interpreter()
     except Exception as error:
         from hangsafe.agent.notices import say_once
 

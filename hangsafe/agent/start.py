@@ -45,7 +45,7 @@ _started = False
 def start_with_interpreter() -> None:
     arguments = sys.orig_argv[1:]
     is_watcher = "hangsafe_watchdog" in arguments[:3] or "hangsafe" in map(os.path.basename, arguments[:1])
-    if settings.current().watch and not is_watcher:
+    if not is_watcher:
         start()
 
 
