@@ -16,7 +16,7 @@ import cupy
 
 import hangsafe as hs
 from hangsafe import nn, optim
-from hangsafe.backends.cuda import compiler, kernel, memory
+from hangsafe.backends.cuda import compiler, cudnn_plans, kernel, memory
 from hangsafe.nn import functional as F
 
 launched: set[str] = set()
@@ -32,6 +32,11 @@ def unpool() -> None:
         return original(self, *arguments)
 
     memory.Pool.malloc, kernel.Kernel._load = malloc, load
+
+
+def leave_out_cudnn() -> None:
+    """Its kernels are not ours to check, and racecheck faults in some of them."""
+    cudnn_plans.convolve = lambda queue, problem, addresses: False
 
 
 def train(channels: int, size: tuple[int, int], dtype: Any, rule: Any) -> None:
@@ -53,6 +58,7 @@ def train(channels: int, size: tuple[int, int], dtype: Any, rule: Any) -> None:
 
 def main() -> int:
     unpool()
+    leave_out_cudnn()
     train(16, (75, 59), hs.float16, optim.SGD)
     train(32, (35, 51), hs.bfloat16, optim.AdamW)
     train(64, (43, 27), hs.float16, optim.SGD)
