@@ -3,8 +3,16 @@
 from hangsafe import recording
 
 
+class _StandIn(recording.Recording):
+    """CPU tensors stand in for a GPU's here, so they may be written."""
+
+    def refuse(self, what, advice):
+        if what != "writing to a CPU tensor":
+            super().refuse(what, advice)
+
+
 def record(step, on_gpu=False):
-    recorded = recording.Recording()
+    recorded = _StandIn()
     if on_gpu:
         recorded.note_gpu(object())
     recording.thread.recording = recorded

@@ -65,10 +65,13 @@ class Host:
         source = "\n    import hangsafe; hangsafe.watch()" + PROGRAM
         self.job = stack.enter_context(Job(self.folder, source, env=env, prefix=self.inside, timeout=120))
 
+    def hangs(self):
+        return [each for each in self.job.reports if each["verdict"] != "slow"]
+
     def report(self, kind):
         began = time.monotonic()
         try:
-            return self.job.until(lambda: [each for each in self.job.reports if each["cause"]["kind"] == kind], kind)[0]
+            return self.job.until(lambda: [each for each in self.hangs() if each["cause"]["kind"] == kind], kind)[0]
         finally:
             print(f"{kind} after {time.monotonic() - began:.1f} s", self.log.read_text(), sep="\n")
 
