@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ctypes
-import importlib
+import importlib.util
+import sys
+import threading
 from functools import cache
 from typing import Any
 
@@ -74,4 +76,35 @@ def cudnn() -> Any:
     # The frontend opens both by their bare names, which works once they are loaded.
     load("cudart")
     load("cudnn")
-    return module("cudnn")
+    return import_frontend()
+
+
+class _TorchOnDemand:
+    def __getattr__(self, name: str) -> Any:
+        return getattr(importlib.import_module("torch"), name)
+
+
+class _WithoutTorch:
+    """A finder that hides PyTorch from the thread that made it."""
+
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if name == "torch" and threading.get_ident() == self._thread:
+            raise ModuleNotFoundError(name=name)
+
+
+def import_frontend() -> Any:
+    """cuDNN's frontend spends seconds importing PyTorch, if it is there, for a wrapper that hangsafe does not use."""
+    if "torch" in sys.modules or "cudnn" in sys.modules or importlib.util.find_spec("torch") is None:
+        return module("cudnn")
+    finder = _WithoutTorch()
+    sys.meta_path.insert(0, finder)
+    try:
+        frontend = module("cudnn")
+    finally:
+        sys.meta_path.remove(finder)
+    if wrapper := getattr(frontend, "wrapper", None):  # the program may use it
+        wrapper.torch = _TorchOnDemand()
+    return frontend
