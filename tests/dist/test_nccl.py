@@ -92,10 +92,7 @@ def test_resnet50_in_float16(tmp_path, capture):
 @pytest.mark.parametrize("capture", [False, True])
 def test_a_skipped_collective_is_diagnosed_and_raised(tmp_path, capture):
     source = f"""
-        import os, threading
-        limit = threading.Timer(90, os._exit, [3])
-        limit.daemon = True
-        limit.start()
+        import signal
 
         def step(x):
             x = x * 2
@@ -107,9 +104,8 @@ def test_a_skipped_collective_is_diagnosed_and_raised(tmp_path, capture):
         for _ in range(4):
             assert step(x).sum().item() == 4000
         dist.barrier()
-        limit = threading.Timer(25, os._exit, [4])  # ends the stuck kernel whatever happens
-        limit.daemon = True
-        limit.start()
+        # Ends the stuck kernel whatever happens. A timer's thread might yet make the call, so nothing could be proven.
+        signal.alarm(25)
         try:
             if rank == 0:
                 step(x).sum().item()

@@ -301,7 +301,9 @@ def _is_spare(thread: Node) -> bool:
         return thread.gone or bool(_NATIVE_THREAD.fullmatch(thread.name))
     if not thread.data.get("idle"):
         return False
-    return wait["deadline_ns"] is None or bool(thread.site and "-packages/" in thread.site.file)
+    if wait["deadline_ns"] is None or wait["kind"] == "collective":  # only hs.dist's own helpers idle in that kind
+        return True
+    return bool(thread.site and "-packages/" in thread.site.file)
 
 
 def link_ranks(
