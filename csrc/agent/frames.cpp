@@ -2,63 +2,13 @@
 
 #include <unordered_map>
 
-#if PY_VERSION_HEX < 0x030b0000
-#include <frameobject.h>
-#else
-#pragma GCC diagnostic push
-#pragma GCC diagnostic ignored "-Wunused-parameter"
-#define Py_BUILD_CORE
-#undef _PyGC_FINALIZED
-#include <internal/pycore_frame.h>
-#undef Py_BUILD_CORE
-#pragma GCC diagnostic pop
-#endif
-
 namespace hangsafe::agent {
 namespace {
 
+using bindings::caller, bindings::Frame, bindings::innermost, bindings::position_of;
+
 constexpr int kDeepestSearch = 16;
 constexpr size_t kMostKnownCodes = 1 << 15;
-
-#if PY_VERSION_HEX < 0x030b0000
-using Frame = PyFrameObject;
-
-Frame* innermost(PyThreadState* state) {
-  return state->frame;
-}
-
-Frame* caller(Frame* frame) {
-  return frame->f_back;
-}
-
-Position position_of(Frame* frame) {
-  return {frame->f_code, frame->f_lasti * 2};
-}
-#else
-using Frame = _PyInterpreterFrame;
-
-Frame* innermost(PyThreadState* state) {
-#if PY_VERSION_HEX < 0x030d0000
-  return state->cframe->current_frame;
-#else
-  return state->current_frame;
-#endif
-}
-
-Frame* caller(Frame* frame) {
-  return frame->previous;
-}
-
-Position position_of(Frame* frame) {
-  if (_PyFrame_IsIncomplete(frame)) return {};
-#if PY_VERSION_HEX < 0x030d0000
-  PyCodeObject* code = frame->f_code;
-#else
-  PyCodeObject* code = _PyFrame_GetCode(frame);
-#endif
-  return {code, _PyInterpreterFrame_LASTI(frame) * 2};
-}
-#endif
 
 // Never freed: locks are still used after static destructors have run.
 auto& library_folders = *new std::vector<std::string>;

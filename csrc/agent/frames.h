@@ -1,24 +1,19 @@
-// Reads the interpreter's own frames. Unlike frame objects and f_locals, that allocates nothing and keeps nothing
-// alive.
+// The user's line and variables. Unlike frame objects and f_locals, this allocates nothing and keeps nothing alive.
 #pragma once
 
-#include "bindings/python.h"
+#include "bindings/raw_frames.h"
 
 namespace hangsafe::agent {
 
 namespace py = pybind11;
 
-struct Position {
-  PyCodeObject* code = nullptr;  // Kept alive for good. Null if the user's code is not near.
-  int offset = 0;
-
-  int line() const { return PyCode_Addr2Line(code, offset); }
-};
+using bindings::Position;
 
 // Code under these folders, in site-packages or frozen is not the user's.
 void set_library_folders(std::vector<std::string> folders);
 
-// Where the user's code is on this thread's stack. It runs no Python code, and takes a few nanoseconds a frame.
+// Where the user's code is on this thread's stack, if it is near. That code is kept alive for good. It runs no Python
+// code, and takes a few nanoseconds a frame.
 Position user_position(PyThreadState* state);
 
 // sys._current_frames(), which on Python 3.11 can deadlock if it starts the garbage collector.

@@ -3,11 +3,7 @@
 #include <map>
 #include <unordered_map>
 
-#include "bindings/python.h"
-
-#if PY_VERSION_HEX < 0x030b0000
-#include <frameobject.h>
-#endif
+#include "bindings/raw_frames.h"
 
 namespace hangsafe::bindings {
 namespace {
@@ -40,14 +36,6 @@ struct Place {
   const journal::Journal* journal = nullptr;
 };
 
-int instruction_of(PyFrameObject* frame) {
-#if PY_VERSION_HEX < 0x030b0000
-  return frame->f_lasti;
-#else
-  return PyFrame_GetLasti(frame);
-#endif
-}
-
 std::string directory_of(const char* module) {
   const py::object file = py::getattr(py::module_::import(module), "__file__", py::none());
   if (file.is_none()) return "<none>";
@@ -55,7 +43,7 @@ std::string directory_of(const char* module) {
   return path.substr(0, path.rfind('/') + 1);
 }
 
-// Making a frame object can start the garbage collector, and so any Python code, which may come back here. Nothing
+// Making a Python object can start the garbage collector, and so any Python code, which may come back here. Nothing
 // below keeps a reference into a table across such a call.
 class SiteTable {
  public:
@@ -75,15 +63,12 @@ class SiteTable {
   }
 
   Site current(uint32_t name) {
-    const py::object frame = user_frame();
-    if (!frame) return intern_place({0, name, places_[kUnknown].entry.file, places_[kUnknown].entry.function});
-    auto* raw = reinterpret_cast<PyFrameObject*>(frame.ptr());
-    Code& code = code_of(raw);
-    Site& site = code.sites[uint64_t{name} << 32 | static_cast<uint32_t>(instruction_of(raw))];
-    if (!site) {
-      const auto line = static_cast<uint32_t>(std::max(PyFrame_GetLineNumber(raw), 0));
-      site = intern_place({line, name, code.file, code.function});
-    }
+    const Position position = user_position();
+    if (!position.code) return intern_place({0, name, places_[kUnknown].entry.file, places_[kUnknown].entry.function});
+    Code& code = code_of(position.code);
+    Site& site = code.sites[uint64_t{name} << 32 | static_cast<uint32_t>(position.offset)];
+    if (!site)
+      site = intern_place({static_cast<uint32_t>(std::max(position.line(), 0)), name, code.file, code.function});
     return site;
   }
 
@@ -131,11 +116,21 @@ class SiteTable {
     return file.starts_with(standard_) || file.starts_with("<frozen ") ? Owner::standard_library : Owner::user;
   }
 
-  Code& code_of(PyFrameObject* frame) {
-    PyCodeObject* raw = PyFrame_GetCode(frame);
-    const auto object = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(raw));
-    if (const auto known = codes_.find(raw); known != codes_.end()) return known->second;
-    if (codes_.size() >= kMostCodes) std::exchange(codes_, {});
+  Code& code_of(PyCodeObject* raw) {
+    auto& slot = recent_[(reinterpret_cast<uintptr_t>(raw) >> 4) % recent_.size()];
+    if (slot.first != raw) {
+      const auto known = codes_.find(raw);
+      slot = {raw, known == codes_.end() ? &add_code(raw) : &known->second};
+    }
+    return *slot.second;
+  }
+
+  Code& add_code(PyCodeObject* raw) {
+    if (codes_.size() >= kMostCodes) {
+      recent_ = {};
+      std::exchange(codes_, {});
+    }
+    const auto object = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(raw));
     const auto file = py::reinterpret_borrow<py::str>(raw->co_filename);
     const auto function = py::reinterpret_borrow<py::str>(raw->co_name);
     const std::string path = to_utf8(file);
@@ -144,22 +139,19 @@ class SiteTable {
     return codes_.try_emplace(raw, std::move(code)).first->second;
   }
 
-  py::object user_frame() {
-    py::object best;
+  Position user_position() {
+    Position best;
     Owner best_owner = Owner::hangsafe;
-    auto frame = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
-    while (frame) {
-      auto* raw = reinterpret_cast<PyFrameObject*>(frame.ptr());
-      const Code& code = code_of(raw);
-      const Owner owner = code.owner;
-      const bool last = code.starts_child;
-      if (owner == Owner::user) return frame;
-      if (!best || owner > best_owner) {
-        best = frame;
-        best_owner = owner;
+    for (Frame* frame = innermost(PyThreadState_Get()); frame; frame = caller(frame)) {
+      const Position position = position_of(frame);
+      if (!position.code) continue;
+      const Code& code = code_of(position.code);
+      if (code.owner == Owner::user) return position;
+      if (!best.code || code.owner > best_owner) {
+        best = position;
+        best_owner = code.owner;
       }
-      if (last) break;
-      frame = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetBack(raw)));
+      if (code.starts_child) break;
     }
     return best;
   }
@@ -167,6 +159,7 @@ class SiteTable {
   std::string own_;
   std::string standard_;
   std::unordered_map<PyCodeObject*, Code> codes_;
+  std::array<std::pair<PyCodeObject*, Code*>, 512> recent_{};  // In front of `codes_`.
   py::dict text_ids_;
   std::vector<Text> texts_;
   std::map<std::tuple<uint32_t, uint32_t, uint32_t, uint32_t>, Site> place_ids_;
