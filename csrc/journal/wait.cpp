@@ -116,7 +116,7 @@ Wait::Wait(Thread& thread, const WaitSpec& spec, std::span<const Edge> targets)
       record_(thread.record()),
       outer_(thread.innermost_),
       serial_(++thread.last_serial_),
-      started_ns_(now_ns()),
+      started_ns_(thread.clock_.now()),
       since_ns_(started_ns_),
       site_(spec.site),
       kind_(spec.kind),
@@ -140,7 +140,7 @@ Wait::~Wait() {
   while (*link != this) link = &(*link)->outer_;
   *link = outer_;
 
-  const int64_t now = now_ns();
+  const int64_t now = thread_.clock_.now();
   if (expired_) {
     // A thread that spends longer between tries than in them is doing something else.
     thread_.expired_ = {kind_, site_, since_ns_, now + (now - started_ns_) + 1'000'000};

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "journal/journal.h"
+#include "journal/quick_clock.h"
 
 namespace hangsafe::journal {
 
@@ -60,6 +61,7 @@ class Thread {
 
   Entry entry_;
   Activity activity_;
+  QuickClock clock_;
   Wait* innermost_ = nullptr;
   uint64_t last_serial_;
 

@@ -4,6 +4,7 @@ import json
 import os
 import random
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -164,3 +165,14 @@ def test_seeded_corruption_is_an_error_or_a_graph(tmp_path):
             for offset in offsets:
                 os.pwrite(file.fileno(), good[offset : offset + 8], offset)
     assert 750 < read < 1500
+
+
+def test_a_waits_start_follows_the_system_clock():
+    for pause in (0, 0.0005, 0.003) * 20:
+        time.sleep(pause)
+        before = time.monotonic_ns()
+        with _native.Wait("clock-test", provable=False):
+            after = time.monotonic_ns()
+            waits = [node["wait"] for node in _native.snapshot()["nodes"] if node["wait"]]
+        (since,) = [wait["since_ns"] for wait in waits if wait["kind"] == "clock-test"]
+        assert before - 10_000 <= since <= after + 10_000
