@@ -1,5 +1,7 @@
 #include "bindings/plain_data.h"
 
+#include <climits>
+
 namespace hangsafe::bindings {
 namespace {
 
@@ -105,10 +107,13 @@ class Key {
     return value == Py_None ? nullptr : value;
   }
 
+  // Returns whether the key is there.
   template <typename Value>
-  void read(py::handle dict, Value& value) const {
+  bool read(py::handle dict, Value& value) const {
     try {
-      if (const py::handle found = find(dict)) value = found.cast<Value>();
+      const py::handle found = find(dict);
+      if (found) value = found.cast<Value>();
+      return static_cast<bool>(found);
     } catch (const py::cast_error&) {
       throw py::type_error(std::string("a node's \"") + name_ + "\" cannot be " + to_utf8(py::repr(find(dict))));
     }
@@ -117,33 +122,40 @@ class Key {
   // pybind11's general conversion of a sequence would take longer than the solver.
   void read_ids(py::handle dict, std::vector<graph::Id>& ids) const {
     const py::handle found = find(dict);
-    if (!found || !PyList_CheckExact(found.ptr())) return read(dict, ids);
+    if (!found || !PyList_CheckExact(found.ptr())) return void(read(dict, ids));
     ids.resize(PyList_GET_SIZE(found.ptr()));
     for (size_t i = 0; i < ids.size(); ++i) {
-      ids[i] = PyLong_AsUnsignedLongLong(PyList_GET_ITEM(found.ptr(), i));
-      if (ids[i] == UINT64_MAX && PyErr_Occurred()) {
+      ids[i] = PyLong_AsUnsignedLong(PyList_GET_ITEM(found.ptr(), i));  // The long long form is several times slower.
+      if (ids[i] == ULONG_MAX && PyErr_Occurred()) {
         PyErr_Clear();
-        return read(dict, ids);
+        return void(read(dict, ids));
       }
     }
   }
 
   bool is(py::handle dict, const char* text) const {
     const py::handle found = find(dict);
-    return found && PyUnicode_Check(found.ptr()) && PyUnicode_CompareWithASCIIString(found.ptr(), text) == 0;
+    return found && spells(found, text);
   }
 
   template <typename Names, typename Value>
   void read_name(py::handle dict, const Names& names, Value& value) const {
-    if (!find(dict)) return;
-    std::string_view text;
-    read(dict, text);
-    const auto found = std::ranges::find(names, text);
-    if (found == names.end()) throw py::value_error(std::string("unknown ") + name_ + " \"" + std::string(text) + "\"");
+    const py::handle given = find(dict);
+    if (!given) return;
+    const auto found = std::ranges::find_if(names, [&](const char* name) { return spells(given, name); });
+    if (found == names.end()) {
+      std::string text;
+      read(dict, text);
+      throw py::value_error(std::string("unknown ") + name_ + " \"" + text + "\"");
+    }
     value = static_cast<Value>(found - names.begin());
   }
 
  private:
+  static bool spells(py::handle value, const char* text) {
+    return PyUnicode_Check(value.ptr()) && PyUnicode_CompareWithASCIIString(value.ptr(), text) == 0;
+  }
+
   const char* name_;
   PyObject* key_;
 };
@@ -165,9 +177,9 @@ graph::Node node_from_python(py::handle dict) {
   static const Key id("id"), targets("targets"), mode("mode"), provable("provable"), version("version"), wait("wait");
   static const Key idle("idle"), progress("progress"), activity("activity"), excuse("excuse");
   static const Key expected_for("expected_for"), kind("kind"), state("state");
-  if (!PyDict_Check(dict.ptr()) || !id.find(dict)) throw py::type_error("a node must be a dict with an \"id\"");
   graph::Node node;
-  id.read(dict, node.id);
+  if (!PyDict_Check(dict.ptr()) || !id.read(dict, node.id))
+    throw py::type_error("a node must be a dict with an \"id\"");
   targets.read_ids(dict, node.targets);
   mode.read_name(dict, kModeNames, node.mode);
   provable.read(dict, node.provable);
@@ -270,8 +282,19 @@ py::dict finding_to_python(const graph::Finding& finding) {
 
 std::vector<graph::Node> nodes_from_python(const py::sequence& nodes) {
   std::vector<graph::Node> result;
-  result.reserve(nodes.size());
-  for (const py::object node : nodes) result.push_back(node_from_python(node));
+  const py::tuple all(nodes);
+  const size_t count = all.size();
+  result.reserve(count);
+  auto at = [&](size_t i) { return PyTuple_GET_ITEM(all.ptr(), std::min(i, count - 1)); };
+  for (size_t i = 0; i < count; ++i) {
+    // Waiting for scattered memory is most of the time here.
+    if (PyObject* soon = at(i + 4); PyDict_Check(soon)) {
+      const auto* keys = reinterpret_cast<const char*>(reinterpret_cast<PyDictObject*>(soon)->ma_keys);
+      for (int offset : {0, 64, 128}) __builtin_prefetch(keys + offset);
+    }
+    __builtin_prefetch(at(i + 8));
+    result.push_back(node_from_python(at(i)));
+  }
   return result;
 }
 
