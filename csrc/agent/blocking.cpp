@@ -11,6 +11,7 @@ constexpr double kLongestTimeout = 1e9;
 constexpr double kRetryWithin = 1;
 constexpr double kWorkShare = 0.01;  // Of a timed wait's length, spent computing before the next try.
 constexpr double kLeastWork = 0.001;
+constexpr double kFirstRefresh = 0.25;  // As FIRST_REFRESH_S in agent/enders.py.
 
 PyObject* describer = nullptr;
 double refresh_every = 1;
@@ -135,9 +136,9 @@ class SlowPath {
     } catch (const std::exception&) {  // The lock's caller must not see the recorder fail.
       return slice(kForever);
     }
-    while (true) {
+    for (double seconds = std::min(refresh_every, kFirstRefresh);; seconds = refresh_every) {
       if (bindings::parked_at_exit(PyErr_CheckSignals)) return Outcome::raised;
-      const Outcome outcome = slice(refresh_every);
+      const Outcome outcome = slice(seconds);
       if (outcome != Outcome::timed_out) return outcome;
       if (is_over()) {
         if (!worked_) showing->expire();

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
+# New edges count as progress, so a stall is timed from the first search for them.
+FIRST_REFRESH_S = 0.25
 _MOST_REMEMBERED = 512
 _SEARCH_SHARE = 0.002  # Of the time, at most, goes to searching the same thread again.
 
@@ -37,7 +39,7 @@ class Awaited:
     def __init__(self, thing: object, kind: str, name: str) -> None:
         self.thing = ref(thing)
         self.node = _native.Node(kind, name, any_of=True, provable=False)
-        self.searched_at = time.monotonic()
+        self.searched_at = time.monotonic() - max(refresh_seconds() - FIRST_REFRESH_S, 0)
         self._holders: list[Any] = []
         self._noted: Callable[[], object] | None = None
 

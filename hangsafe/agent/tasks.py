@@ -9,7 +9,7 @@ import time
 from hangsafe import _native, settings
 from hangsafe._native import agent as native
 from hangsafe.agent import marks, parties
-from hangsafe.agent.enders import Awaited, awaited, refresh_seconds, threads_reaching
+from hangsafe.agent.enders import FIRST_REFRESH_S, Awaited, awaited, refresh_seconds, threads_reaching
 from hangsafe.agent.references import name_of, stack_of, within_reach
 from hangsafe.agent.wrapping import around, guarded
 
@@ -46,7 +46,8 @@ def _select(real: Callable[..., list[object]], selector: object, timeout: float 
         if events := real(selector, _SHORT_SLEEP):
             return events
         timeout = timeout and timeout - _SHORT_SLEEP
-    seconds = min(timeout or refresh_seconds(), refresh_seconds())
+    longest = refresh_seconds() if cpu_before is not None else min(refresh_seconds(), FIRST_REFRESH_S)
+    seconds = min(timeout or longest, longest)
     worked = cpu_before is not None and time.thread_time() - cpu_before > max(seconds * _WORK_SHARE, 0.002)
     wait = guarded(_loop_wait, loop, timeout) if _native.started() else None
     if wait is None:

@@ -116,3 +116,17 @@ def test_an_alarm_excuses_a_wait_only_if_it_has_a_handler(tmp_path, handler, ver
     """
     with Job(tmp_path, source, watch=["--stall-after=1"]) as job:
         assert job.until(lambda: job.reports, "a report")[0]["verdict"] == verdict
+
+
+def test_idle_engine_workers_are_not_who_an_op_waits_for(tmp_path):
+    source = """
+        import threading
+        import hangsafe as hs
+
+        var = hs.engine.Var()
+        hs.engine.push(threading.Event().wait, writes=[var])
+        var.wait()
+    """
+    with Job(tmp_path, source, watch=["--stall-after=1"]) as job:
+        report = job.wait_for_report("stalled")
+    assert report["cause"]["kind"] == "never-signalled", report["summary"]

@@ -39,8 +39,9 @@ class AgentWaits:
             _describe(graph, node, marked)
         for waiter in waiters:
             _settle_lock(graph, waiter, marked)
+        running = {worker for op in graph.nodes.values() if op.kind == "op" for worker in graph.blockers(op)}
         for node in marked.of(marks.WORKERS, *_GUESSED):
-            _drop_idle(graph, node, marked)
+            _drop_idle(graph, node, marked, running)
         reached = graph.reach(node for node in waiters if not node.data.get("idle"))
         for node in marked.of(*_GUESSED):
             if node in reached:
@@ -121,14 +122,14 @@ def _settle_lock(graph: Graph, waiter: Node, marked: Marked) -> None:
         lock.data["expected_for"] = 1.0
 
 
-def _drop_idle(graph: Graph, node: Node, marked: Marked) -> None:
+def _drop_idle(graph: Graph, node: Node, marked: Marked, running: set[Node]) -> None:
     """Threads that wait for the node themselves, for work or to exit are not who it is waiting for."""
     role, text = marked.roles[node]
     enders, moves = [], 0
     for ender in graph.blockers(node):
         thread = next(iter(graph.blockers(ender)), ender) if marked.role(ender)[0] == marks.PID else ender
         kind = thread.wait["kind"] if thread.wait else ""
-        if kind == "work":
+        if kind == "work" or (thread.data.get("state") == "worker" and thread not in running):
             moves += thread.data.get("progress", 0)
             node.data["provable"] = False
         elif role == marks.WORKERS or not (_is_out(graph, thread, node, marked) or thread.gone):
