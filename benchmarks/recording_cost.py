@@ -1,6 +1,6 @@
 """What recording, markers and the daemon add to a ResNet-110 step, switched on and off in alternation.
 
-One process does both, so that plans and memory are the same. Off is what HANGSAFE_MARKERS=0 gives, with the daemon
+One process does both, so that plans and memory are the same. Off has no markers, records no launch, and has the daemon
 stopped. The job's own watchdog thread runs throughout; its cost is in docs/journal.md.
 """
 
@@ -15,8 +15,23 @@ from typing import Any
 import contenders
 
 from hangsafe import backends
+from hangsafe.backends.cuda import stream
+from hangsafe.backends.cuda.stream import Submission
 
 PAIRS = 25
+
+
+class Unrecorded(Submission):
+    """A launch by cuDNN or cuBLAS, whose wait no setting turns off."""
+
+    def __init__(self, stream: Any, op: str) -> None:
+        self._stream = stream
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *error: object) -> None:
+        self._stream.launched += 1
 
 
 def compare(daemon: subprocess.Popen[bytes], captured: bool, steps: int) -> None:
@@ -24,6 +39,7 @@ def compare(daemon: subprocess.Popen[bytes], captured: bool, steps: int) -> None
 
     def switch(on: bool) -> None:
         backend.queue().marks_kernels = on
+        stream.Submission = Submission if on else Unrecorded
         daemon.send_signal(signal.SIGCONT if on else signal.SIGSTOP)
 
     runners = {}
