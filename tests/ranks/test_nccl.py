@@ -32,10 +32,10 @@ print("ready", flush=True)
 """
 
 
-def watched(folder, source):
+def watched(folder, source, stall_after=3):
     pytest.importorskip("torch")
     program = under_torchrun(START + textwrap.dedent(source))
-    return Job(folder, program, watch=["--stall-after=3", "--on-hang=report"], timeout=120)
+    return Job(folder, program, watch=[f"--stall-after={stall_after}", "--on-hang=report"], timeout=120)
 
 
 def first_hang(job):
@@ -53,7 +53,8 @@ def test_a_skipped_all_reduce_is_tied_to_the_later_sync(tmp_path):
         else:
             queue.Queue().get()
     """
-    with watched(tmp_path, source) as job:
+    # Finding rank 0's sync takes native dumps of PyTorch. If they come too late, rank 1's stall is reported by itself.
+    with watched(tmp_path, source, stall_after=12) as job:
         report = first_hang(job)
         assert (report["verdict"], report["cause"]["kind"]) == ("stalled", "rank-stuck"), job.stderr
         assert "all_reduce" in report["summary"] and "Rank 1 has not got there" in report["summary"]

@@ -94,7 +94,9 @@ class Spin:
     def _cuda_call(self) -> str | None:
         """Its name, empty if the thread is in none, or None if its native frames could not be had."""
         process, tids = self._process.process, (self._thread.tid, self._thread.own_id)
-        found = [each.frames for each in stacks.native_stacks(process) if each.threads[0].tid in tids]
+        found = [
+            each.frames for each in stacks.native_stacks(process, stacks.DEADLINE_S) if each.threads[0].tid in tids
+        ]
         if not any(map(_is_sound, found)):
             found = stacks.sampled_native_frames(process, tids) if any(map(_is_in_vdso, found)) else []
         names = [_waiting_call(frames) for frames in found if _is_sound(frames)]
