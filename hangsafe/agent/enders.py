@@ -40,6 +40,7 @@ class Awaited:
         self.thing = ref(thing)
         self.node = _native.Node(kind, name, any_of=True, provable=False)
         self.searched_at = time.monotonic() - max(refresh_seconds() - FIRST_REFRESH_S, 0)
+        self.changes = 0  # Of what was noted.
         self._holders: list[Any] = []
         self._noted: Callable[[], object] | None = None
 
@@ -54,6 +55,7 @@ class Awaited:
         """Whether `thing` differs from the one last noted."""
         changed = self._noted is None or self._noted() is not thing
         self._noted = None if thing is None else ref(thing)
+        self.changes += changed
         return changed
 
     def is_due(self) -> bool:

@@ -15,6 +15,7 @@ RELEASERS = "releasers"  # The threads that might release a lock which they do n
 DEATH = "death"  # How a thread or task ended. Its site is where.
 CHILD_EXIT = "child-exit"  # A child's pid and exit code.
 TASK = "task"  # An asyncio task. Its site is where it awaits.
+SLEEP_WITH_TIMER = "sleep-timer"  # The text of a task that sleeps while some callback is soon due.
 
 
 def mark(role: str, text: object = "") -> str:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _SHORT_SLEEP = 0.02
 _MOST_TASKS = 48
+_MOST_POLLERS = 2  # Each takes an edge to every other task.
 _WORK_SHARE = 0.02
 _TIMER_PATIENCE = 4  # A timer that is due within this many times `stall_after` may be what ends the wait.
 _KINDS = {"Lock": "lock", "Event": "event", "Condition": "condition", "Barrier": "barrier"}
@@ -100,6 +101,8 @@ class _Survey:
             not timer._cancelled and timer._when < soon and not _ends_a_sleep(timer) for timer in loop._scheduled[:256]
         )
         self._queue: list[Any] = []
+        self._bystanders: set[Any] = set()  # Followed only because another task sleeps.
+        self._pollers = 0
 
     def follow(self, main: Any) -> None:
         self._queue = [main]
@@ -119,13 +122,30 @@ class _Survey:
             nodes.append(_task(task).node)  # One that is not followed moves whenever the process does.
         return nodes
 
+    def _rest_of_loop(self, task: Any) -> list[_native.Node]:
+        self._pollers += 1
+        if self._pollers > _MOST_POLLERS:
+            return []
+        others = [each for each in self._pending[:_MOST_TASKS] if each is not task]
+        self._bystanders.update(each for each in others if each not in self._queue)
+        self._record_failures()
+        unread = {f"task {_task(each).node.name}" for each in self._failed if each._log_traceback}
+        return [*self._nodes(others), *(death.node for death in list(parties.deaths) if death.node.name in unread)]
+
+    def _record_failures(self) -> None:
+        for failed in self._failed:
+            if _task(failed).note(failed):
+                parties.record_crash(f"task {_task(failed).node.name}", failed._exception)
+
     def _awaited_by(self, task: Any, frames: list[FrameType], known: Awaited) -> list[Any]:
         module, function = frames[0].f_globals.get("__name__"), frames[0].f_code.co_name
         variables = native.variables_of(frames[0])
         owner, waiter = variables.get("self"), task._fut_waiter
         if (module, function) == ("asyncio.tasks", "sleep") or function == "serve_forever":
-            known.node.detail = marks.mark(marks.TASK, "sleep")
-            return []
+            known.node.detail = marks.mark(marks.TASK, marks.SLEEP_WITH_TIMER if self._timer_is_due else "sleep")
+            # If it polls, the others may bring about what it is polling for. The watcher takes these out again.
+            may_poll = known.changes > 2 and function == "sleep" and task not in self._bystanders
+            return self._rest_of_loop(task) if may_poll else []
         if module == "asyncio.streams" and (transport := getattr(owner, "_transport", None)):
             peer = transport.get_extra_info("peername")
             name = f"{peer[0]}:{peer[1]}" if isinstance(peer, tuple) else str(peer or "a pipe")
@@ -165,9 +185,7 @@ class _Survey:
 
     def _anyone(self, thing: object, kind: str, task: Any, frames: list[FrameType]) -> _native.Node:
         others = [each for each in self._pending[:_MOST_TASKS] if each is not task and self._reaches(each, thing)]
-        for failed in self._failed:
-            if _task(failed).note(failed):
-                parties.record_crash(f"task {_task(failed).node.name}", failed._exception)
+        self._record_failures()
         crashes = [death.node for death in list(parties.deaths) if id(thing) in death.reach]
         threads = sorted(threads_reaching(id(thing)) - {_native.thread_id()})
         return self._open(

@@ -64,6 +64,11 @@ class Node:
         # Anything else has the line that made it, which says nothing about a hang.
         return Site(*pushed) if self.kind == "op" and (pushed := self.data.get("site")) else self.seen_at
 
+    def point_to(self, targets: list[Node]) -> None:
+        sites = dict(zip(self.data.get("targets", []), self.data.get("target_sites", []), strict=False))
+        self.data["targets"] = [each.id for each in targets]
+        self.data["target_sites"] = [sites.get(each.id) for each in targets]
+
     def taken_at(self, holder: Node) -> Site | None:
         sites = dict(zip(self.data.get("targets", []), self.data.get("target_sites", []), strict=False))
         return Site(*site) if (site := sites.get(holder.id)) else None

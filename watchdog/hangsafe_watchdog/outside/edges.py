@@ -11,6 +11,7 @@ from hangsafe.diagnosis.vocabulary import listed
 
 from .. import procfs
 from .ends import End, Ends
+from .loops import pauses_on_purpose
 from .nodes import new_node, thread_node
 from .processes import Observed
 from .threads import Thread
@@ -68,6 +69,8 @@ class Edges:
                 seen.add(node)
                 if node in self._threads:
                     self._fill(node, *self._threads[node])
+                elif "open_ended" in node.facts and node.kind not in ("lock", "semaphore"):
+                    self._drop_heartbeats(node)
                 queue += graph.blockers(node)
         for node in self._counted:
             work = int(self._memory.latest_work.get(node.id, 0.0) * 1000)
@@ -84,6 +87,16 @@ class Edges:
             node = self._nodes[thread] = thread_node(self._graph, process.pid, thread.tid)
             self._threads[node] = process, thread
         return self._nodes[thread]
+
+    def _drop_heartbeats(self, guessed: Node) -> None:
+        """A thread that only logs may be able to get at a queue or event, but it will not end a wait for it."""
+        for ender in self._graph.blockers(guessed):
+            if ender in self._threads:
+                process, thread = self._threads[ender]
+                if thread.call.kind == "sleep" or (ender.wait and ender.wait["deadline_ns"]):
+                    process.stack(thread, self._now)
+                if thread.is_heartbeat:
+                    guessed.point_to([each for each in self._graph.blockers(guessed) if each is not ender])
 
     def _fill(self, node: Node, process: Observed, thread: Thread) -> None:
         progress = node.data.get("progress", 0)
@@ -143,11 +156,21 @@ class Edges:
             if node.excuse == "work":
                 node.facts["doing"] = f"is serving, and waits for {label}"
             return
+        self._note_limits(node, process, thread)
         for end in ends:
             if end.parties:
                 node.data["targets"].append(self._end_node(process, thread, end).id)
             else:
                 self._leads_nowhere(node, process, thread, end)
+
+    def _note_limits(self, node: Node, process: Observed, thread: Thread) -> None:
+        stack = process.last_stack(thread)
+        if not (thread.call.timed and thread.tries > 1 and stack and stack.loop and stack.site):
+            return
+        if stack.pauses_on_purpose or thread.call.kind == "poll":
+            # A library's loop has a limit only if its caller has given one.
+            has_limit = stack.loop.site.is_users or pauses_on_purpose(process.pid, stack.site)
+            node.facts.update(may_give_up=stack.loop.limited and has_limit, periodic=stack.loop.periodic)
 
     def _leads_nowhere(self, node: Node, process: Observed, thread: Thread, end: End) -> None:
         """The thread is itself a root blocker, unless another of its ends leads on."""
@@ -255,7 +278,7 @@ class Edges:
         self._counted.add(node)
 
     def _allow_for_timers(self, waiters: list[Node]) -> None:
-        """Holds a stall back while the wait's own timeout, or a sleeper who may be about to end it, is near."""
+        """Holds a stall back while a timeout, a retry limit or a sleeper may be about to end the wait."""
         memory, now = self._memory, self._now
         keys = {node: (node.id, node.wait["since_ns"]) for node in waiters if node.wait}
         memory.deadlines = {key: memory.deadlines.get(key, self._deadline(node)) for node, key in keys.items()}
@@ -266,7 +289,7 @@ class Edges:
                 continue
             first_deadline = memory.deadlines[key]
             times_out = first_deadline is not None and began + self._stall_after / 2 < first_deadline < horizon
-            if (times_out and now < (first_deadline or 0)) or self._awaits_a_sleeper(node, horizon):
+            if (times_out and now < (first_deadline or 0)) or self._may_end_by_itself(node, horizon):
                 memory.patient_until[node.id] = now + self._stall_after / 2
         memory.patient_until = {number: until for number, until in memory.patient_until.items() if until > now}
         for node in self._graph.find(memory.patient_until):
@@ -278,8 +301,13 @@ class Edges:
         thread = self._threads[node][1] if node in self._threads else None
         return thread.try_ends if thread and thread.tries == 1 and not node.excuse else None
 
-    def _awaits_a_sleeper(self, waiter: Node, horizon: float) -> bool:
+    def _may_end_by_itself(self, waiter: Node, horizon: float) -> bool:
         reached = self._graph.reach([waiter])
+        if any(each.facts.get("may_give_up") for each in reached):
+            return True
+        guesses = (each for each in reached if "open_ended" in each.facts)
+        if any(ender.facts.get("periodic") for each in guesses for ender in self._graph.blockers(each)):
+            return True
         if not any(each in self._open_ended or self._has_unknown_ender(each) for each in reached):
             return False
         for process in self._job():

@@ -69,6 +69,8 @@ class Ends:
 
     def _descriptors(self, process: Observed, thread: Thread, stack: PythonStack | None) -> list[End]:
         call, links = thread.call, self._tree.files.links(process.pid)
+        if thread.tries > 1 and stack and stack.loop and stack.loop.bounded and stack.pauses_on_purpose:
+            return self._sleep(process, thread, stack)
         several = len(call.descriptors) > 1 or _is_event_loop(stack)
         ends = []
         for fd, writes in call.descriptors:
@@ -221,6 +223,8 @@ class Ends:
             process, by_name=bool(loop and _TRIES_LOCK.search(f"{loop.site.file} {code}")), stack=stack
         ):
             return [lock]
+        if loop and loop.periodic and not endless and (process, thread) in self._tree.leads():
+            return [End("sleep", "the next turn of its loop", excuse="sleep", idle=True)]
         if endless or (loop and loop.endless):
             return [End("poll", "nothing, in an endless sleep", "poll-loop", idle=self._serves(process))]
         return [End("poll", "a condition that it polls", "poll-loop")]

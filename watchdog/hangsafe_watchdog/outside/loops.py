@@ -8,27 +8,31 @@ import os
 import re
 import stat
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from hangsafe.diagnosis.sites import Site
 
+from . import loop_shapes
+
 _MAX_SOURCE_BYTES = 1 << 20
-_ENDLESS = re.compile(r"\b(count|cycle|repeat|iter)\(")
-_CLOCK = re.compile(r"\b(time|monotonic|perf_counter|now|utcnow)(_ns)?\(")
-_PAUSES = re.compile(r"sleep|wait|select|poll")
+_PAUSES = re.compile(r"sleep|wait|select|poll|timeout|delayfunc")
 
 
 @dataclass(frozen=True)
 class Loop:
     site: Site
     code: str
-    bounded: bool  # it ends by a count or by the clock, whatever anyone else does
+    bounded: bool  # it ends by a count or by the clock, or yields on each turn, whatever anyone else does
     endless: bool  # nothing ends it
     empty: bool  # it does nothing but test its condition
+    limited: bool  # it may end sooner, but gives up by a count or by the clock
+    periodic: bool  # it is endless, and calls something on each turn, as a service does
+    heartbeat: bool  # it only pauses and logs, and its thread or task does nothing after it
+    repeats_itself: bool  # a poll whose reads and log lines are the same on every turn
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Source:
     lines: list[str]
     loops: list[ast.For | ast.While]
@@ -38,12 +42,13 @@ class Source:
 def loop_around(pid: int, frames: Sequence[Site]) -> Loop | None:
     """The nearest loop. One in a library that called the user's code, such as a pool's, does not count."""
     last_users = max((depth for depth, frame in enumerate(frames) if frame.is_users), default=len(frames))
-    for frame in frames[: last_users + 1]:
+    for depth, frame in enumerate(frames[: last_users + 1]):
         source = _source(pid, frame.file)
         if source is None:
             continue
         start = max((each.lineno for each in source.functions if _is_inside(frame.line, each)), default=0)
-        loops = [_describe(each, frame) for each in source.loops if _is_inside(frame.line, each, after=start)]
+        around = [each for each in source.loops if _is_inside(frame.line, each, after=start)]
+        loops = [_describe(source, each, frame.file, frame.function, depth == last_users) for each in around]
         if loops:
             return max(loops, key=lambda loop: (not loop.bounded, loop.site.line))
     return None
@@ -59,40 +64,23 @@ def _is_inside(line: int, block: ast.stmt, after: int = 0) -> bool:
     return after < block.lineno <= line <= (block.end_lineno or 0)
 
 
-def _describe(loop: ast.For | ast.While, frame: Site) -> Loop:
-    exits = [_counts(condition, loop) for condition in _exit_conditions(loop.body, None)]
-    if isinstance(loop, ast.For):
-        exits += [] if _ENDLESS.search(ast.unparse(loop.iter)) else [True]
-    elif not isinstance(loop.test, ast.Constant):
-        exits.append(_counts(loop.test, loop))
-    empty = isinstance(loop, ast.While) and all(isinstance(each, ast.Pass | ast.Continue) for each in loop.body)
-    site = Site(frame.file, loop.lineno, frame.function)
-    return Loop(site, ast.unparse(loop), bounded=bool(exits) and all(exits), endless=not exits, empty=empty)
-
-
-def _exit_conditions(nodes: Iterable[ast.AST], condition: ast.expr | None) -> Iterator[ast.expr | None]:
-    """For each statement that leaves the loop, the test of the nearest `if` around it."""
-    for node in nodes:
-        if isinstance(node, ast.Break | ast.Return | ast.Raise):
-            yield condition
-        elif not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.expr):
-            yield from _exit_conditions(
-                ast.iter_child_nodes(node), node.test if isinstance(node, ast.If) else condition
-            )
-
-
-def _counts(test: ast.expr | None, loop: ast.For | ast.While) -> bool:
-    """Whether the condition is only about the clock, or about something that every turn steps or shortens."""
-    if test is None or isinstance(test, ast.BoolOp):
-        return False
-    condition = ast.unparse(test)
-    if _CLOCK.search(condition) or f"{condition}.pop" in ast.unparse(loop):
-        return True
-    stepped: list[ast.expr] = [each.target for each in loop.body if isinstance(each, ast.AugAssign)]
-    stepped += [loop.target] if isinstance(loop, ast.For) else []
-    # A call may ask the world, as `exists(name % attempt)` does.
-    asks = any(isinstance(each, ast.Call) and ast.unparse(each.func) != "len" for each in ast.walk(test))
-    return not asks and any(re.search(rf"\b{re.escape(ast.unparse(name))}\b", condition) for name in stepped)
+@functools.lru_cache(maxsize=256)
+def _describe(source: Source, loop: ast.For | ast.While, file: str, function: str, is_outermost: bool) -> Loop:
+    ways = loop_shapes.ways_out(loop)
+    # The standard library's scheduler works through a queue of timers.
+    is_scheduler = (os.path.basename(file), function.split(".")[-1]) == ("sched.py", "run")
+    is_last = is_outermost and any(each.body[-1] is loop for each in source.functions)
+    return Loop(
+        Site(file, loop.lineno, function),
+        ast.unparse(loop),
+        bounded=(bool(ways) and all(ways)) or is_scheduler,
+        endless=not ways,
+        empty=isinstance(loop, ast.While) and all(isinstance(each, ast.Pass | ast.Continue) for each in loop.body),
+        limited=any(ways) or loop_shapes.calls_what_advances(loop, source.functions),
+        periodic=not ways and loop_shapes.does_work(loop),
+        heartbeat=is_last and not any(ways) and loop_shapes.only_reports(loop),
+        repeats_itself=bool(ways) and not any(ways) and loop_shapes.only_asks_again(loop),
+    )
 
 
 def _source(pid: int, file: str) -> Source | None:

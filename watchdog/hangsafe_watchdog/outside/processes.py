@@ -109,6 +109,15 @@ class Observed:
             self._dump(now)
         return self._stacks.get(thread.own_id)
 
+    def look_for_a_poll(self, thread: Thread, now: float) -> None:
+        """A poll that logs or reads a file on each turn never looks quiet, so only its source gives it away.
+
+        A stack dump is dear, so a thread that keeps dozing for other reasons is looked at ever more rarely.
+        """
+        dozed = now - thread.dozing_since
+        if dozed >= self.stall_after / 3 and now - self._stacks_at >= (0 if thread.repeats_itself else dozed / 2):
+            self.stack(thread, now)
+
     def last_stack(self, thread: Thread) -> PythonStack | None:
         return self._stacks.get(thread.own_id)
 
@@ -129,6 +138,9 @@ class Observed:
             )
         for each in self.threads.values():
             before, after = earlier.get(each.own_id), self._stacks.get(each.own_id)
+            if after:
+                each.repeats_itself = bool(after.loop and after.loop.repeats_itself)
+                each.is_heartbeat = bool(after.loop and after.loop.heartbeat)
             if before and after and each.tries > 1 and each.quiet_since <= earlier_at and before.place != after.place:
                 each.moved(now)  # from one pause to another
         self._failures = 0 if self._stacks else min(self._failures + 1, 6)

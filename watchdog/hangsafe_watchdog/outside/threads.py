@@ -41,6 +41,9 @@ class Thread:
         self.notable_at = 0.0  # when that was last more than a heartbeat's
         self.busy = False  # it is using a CPU in earnest
         self.spinning_since = 0.0  # if it is in a loop that does nothing but test a condition
+        self.dozing_since = now  # since when it has been found asleep at every sample
+        self.repeats_itself = False  # it is in a poll, whose few bytes are no progress
+        self.is_heartbeat = False
         self.wakes_per_second = 0.0
         self.tries = 0  # different timed waits seen since it was last making progress
         self.try_began = now
@@ -81,6 +84,10 @@ class Thread:
         self.busy = share >= _NOTABLE_SHARE or self._runnable_samples >= _STARVED_SAMPLES
         traffic = self._socket_bytes(files)
         self.sampled_at = now
+        if self.busy or self.call.kind != "sleep":
+            self.dozing_since, self.repeats_itself = now, False
+        elif self.repeats_itself and written / seconds < _NOTABLE_BYTES_PER_S:
+            written = 0
         if self.call.kind == "gpu":
             return  # spinning is not progress
         if self.busy or (traffic and not self._is_a_librarys) or (written + traffic) / seconds >= _NOTABLE_BYTES_PER_S:

@@ -90,6 +90,8 @@ class Tree:
         if now - main.sampled_at >= self.stall_after / 30:
             main.sample(now, self.files)
         known = process.pid in known_launchers
+        if not known and main.quiet_since > main.dozing_since:
+            process.look_for_a_poll(main, now)
         if not known and now - main.quiet_since < self.stall_after / 10:
             return [process]
         launched = self._launched(process)

@@ -11,12 +11,13 @@ from hangsafe.diagnosis.sites import Site
 
 from ..jobs import Job
 from ..journals import Journals
-from ..outside.loops import loop_around, pauses_on_purpose
-from .children import Children, Marked, point
+from ..outside.loops import Loop, loop_around, pauses_on_purpose
+from .children import Children, Marked
 
 _GUESSED = (marks.OPEN, marks.SHARED, marks.ALARM)
 _ENDS_A_WAIT = re.compile(r"\.(put|get|set|notify|release|task_done|set_result|wait)(_nowait|_all)?\(")
 _LINES_AHEAD = 8
+_SLEEPS = ("sleep", marks.SLEEP_WITH_TIMER)
 
 
 class AgentWaits:
@@ -37,6 +38,8 @@ class AgentWaits:
         self._children.link(graph, marked)
         for node in marked.of(marks.DEATH, marks.TASK):
             _describe(graph, node, marked)
+        for node in marked.of(marks.TASK):
+            _settle_sleep(graph, node, marked)
         for waiter in waiters:
             _settle_lock(graph, waiter, marked)
         running = {worker for op in graph.nodes.values() if op.kind == "op" for worker in graph.blockers(op)}
@@ -60,26 +63,30 @@ class AgentWaits:
             if (wait := node.wait) and wait["deadline_ns"]:
                 key = (node.id, wait["since_ns"])
                 tries[key] = self._tries.get(key, wait["serial"])
-                node.facts["first_try"] = tries[key] == wait["serial"] or _is_paced(node)
+                loop = _retry_loop(node) if tries[key] != wait["serial"] else None
+                # Its tries may be the turns of a loop that ends by itself, as in `for _ in range(9): stop.wait(1)`.
+                is_paced = bool(loop and loop.bounded and wait["kind"] in ("event", "condition", "queue"))
+                node.facts["first_try"] = tries[key] == wait["serial"] or is_paced
+                node.facts["may_give_up"] = bool(loop and loop.limited)
         self._tries = tries
 
 
-def _is_paced(waiter: Node) -> bool:
-    """Whether its tries are the turns of a loop that ends by itself, as in `for _ in range(9): stop.wait(1)`."""
+def _retry_loop(waiter: Node) -> Loop | None:
+    """The user's loop around a timed wait, unless it is a library under that line that tries again."""
     site = waiter.site
-    if not (waiter.wait and site and site.is_users and waiter.wait["kind"] in ("event", "condition")):
-        return False
-    loop = loop_around(waiter.pid, [site])
-    return loop is not None and loop.bounded and pauses_on_purpose(waiter.pid, site)
+    return loop_around(waiter.pid, [site]) if site and site.is_users and pauses_on_purpose(waiter.pid, site) else None
 
 
 def _describe(graph: Graph, node: Node, marked: Marked) -> None:
     node.seen_at = Site(*site) if (site := node.data.get("site")) else None
     role, text = marked.roles[node]
     if role == marks.TASK:
-        if text == "sleep" and _only_polls(node):
+        loop = loop_around(node.pid, [node.site]) if text in _SLEEPS and node.site else None
+        if loop and (loop.heartbeat or _only_polls(node, loop)):
+            node.facts.update(heartbeat=loop.heartbeat, may_give_up=loop.limited or text == marks.SLEEP_WITH_TIMER)
+        if loop and _only_polls(node, loop):
             node.data.update({"progress": 0, "activity": marked.activity(node.pid)})
-            node.facts["doing"] = "only sleeps and tries again"
+            node.facts.update(doing="only sleeps and tries again", polls=True)
         elif text:
             node.data.update({"excuse": "sleep", "expected_for": 1.0 if text == "timer" else 0.0})
         return
@@ -89,15 +96,26 @@ def _describe(graph: Graph, node: Node, marked: Marked) -> None:
             thread.data["name"] = node.name
             thread.facts.update(doing=text, died=text)
             thread.seen_at = node.seen_at
-    point(node, [])
+    node.point_to([])
 
 
-def _only_polls(task: Node) -> bool:
+def _only_polls(task: Node, loop: Loop) -> bool:
     """Whether it has woken time and again in a loop that awaits nothing else, and that only others can end."""
-    loop = loop_around(task.pid, [task.site]) if task.site and task.data.get("progress", 0) > 2 else None
-    if loop is None or loop.bounded or loop.endless:
+    if task.data.get("progress", 0) <= 2 or loop.bounded or loop.endless:
         return False
     return len(re.findall(r"\b(await|async|yield)\b|\.put_nowait\(|\.get_nowait\(", loop.code)) == 1
+
+
+def _settle_sleep(graph: Graph, task: Node, marked: Marked) -> None:
+    """A sleeping task points at the rest of its loop, which matters only if it polls for what they might do."""
+    if marked.roles[task][1] not in _SLEEPS:
+        return
+    others = [each for each in graph.blockers(task) if not (each.facts.get("heartbeat") or each.facts.get("polls"))]
+    task.point_to([])
+    if task.facts.get("polls"):
+        task.data["activity"] += sum(each.data.get("progress", 0) for each in others)
+        task.facts["may_give_up"] |= any(each.excuse or each.data.get("expected_for") for each in others)
+        task.point_to([each for each in others if "died" in each.facts][-1:])
 
 
 def _settle_lock(graph: Graph, waiter: Node, marked: Marked) -> None:
@@ -112,7 +130,7 @@ def _settle_lock(graph: Graph, waiter: Node, marked: Marked) -> None:
             holder.data["name"] = holder.name or name
     if marked.role(targets[-1])[0] != marks.RELEASERS:
         return
-    point(waiter, [lock])
+    waiter.point_to([lock])
     if lock.data.get("provable") or any("died" in holder.facts for holder in graph.blockers(lock)):
         return
     releasers = graph.blockers(targets[-1])
@@ -134,7 +152,7 @@ def _drop_idle(graph: Graph, node: Node, marked: Marked, running: set[Node]) -> 
             node.data["provable"] = False
         elif role == marks.WORKERS or not (_is_out(graph, thread, node, marked) or thread.gone):
             enders.append(ender)
-    point(node, enders)
+    node.point_to(enders)
     node.data["activity"] = node.data.get("activity", 0) * (role == marks.SHARED) + moves
     if role != marks.WORKERS or not enders:
         node.data["activity"] += marked.activity(node.pid)
@@ -143,6 +161,8 @@ def _drop_idle(graph: Graph, node: Node, marked: Marked, running: set[Node]) -> 
 
 
 def _is_out(graph: Graph, party: Node, node: Node, marked: Marked) -> bool:
+    if party.facts.get("heartbeat") and node.kind not in ("lock", "semaphore"):  # which it may hold
+        return True
     if party.wait and party.wait["kind"] == "shutdown" and party.pid == node.pid:
         return True
     is_same = marked.roles[node][0] == marks.SHARED
@@ -159,7 +179,7 @@ def _drop_those_behind(graph: Graph, node: Node, marked: Marked) -> None:
         return
     behind = [each for each in enders if _only_joins(graph, each) and node in graph.reach([each])]
     others = [each for each in enders if each not in behind]
-    point(node, others or [each for each in behind if each.site and _goes_on_to_end_it(each.site)])
+    node.point_to(others or [each for each in behind if each.site and _goes_on_to_end_it(each.site)])
 
 
 def _only_joins(graph: Graph, party: Node) -> bool:
@@ -181,7 +201,7 @@ def _excuse_timeouts(graph: Graph, node: Node, marked: Marked) -> None:
     timed = bool(waiters) and all(each.facts.get("first_try") for each in waiters)
     is_sleep = timed and (node.kind in ("event", "condition") or not enders)
     if (is_sleep and not any("died" in each.facts for each in enders)) or marked.roles[node][0] == marks.ALARM:
-        point(node, [])
+        node.point_to([])
         node.data["excuse"] = "sleep"
 
 

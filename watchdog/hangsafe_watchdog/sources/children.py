@@ -17,12 +17,6 @@ _MOST_DEAD = 256
 _BLAMED_FOR_NS = 60 * 10**9  # A death explains a wait that began up to this long after it.
 
 
-def point(node: Node, targets: list[Node]) -> None:
-    sites = dict(zip(node.data.get("targets", []), node.data.get("target_sites", []), strict=False))
-    node.data["targets"] = [each.id for each in targets]
-    node.data["target_sites"] = [sites.get(each.id) for each in targets]
-
-
 class Marked:
     """The agent's nodes in one graph."""
 
@@ -148,12 +142,12 @@ class Children:
             founder = marked.founder(node.pid)
             family = [pid for pid in marked.selves if marked.founder(pid) == founder and pid != node.pid]
             # multiprocessing's own servers have no parent on record, and so are in no family.
-            point(node, [*self._deaths(graph, node, marked), *(thread_node(graph, pid, pid) for pid in family)])
+            node.point_to([*self._deaths(graph, node, marked), *(thread_node(graph, pid, pid) for pid in family)])
             node.data["activity"] = sum(map(marked.activity, family))
         for node in marked.of(marks.WORKERS):
             if node.kind == "workers" and not any(each.kind == "thread" for each in graph.blockers(node)):
                 working = [each for each in graph.blockers(node) if each.kind != "process" or each.data["targets"]]
-                point(node, [*self._deaths(graph, node, marked), *working, *_replacements(graph, node, marked)])
+                node.point_to([*self._deaths(graph, node, marked), *working, *_replacements(graph, node, marked)])
 
     def _learn_exit_codes(self, marked: Marked) -> None:
         for node in marked.of(marks.CHILD_EXIT):
@@ -172,7 +166,7 @@ class Children:
         text = marked.roles[node][1]
         process = procfs.Process.find(int(text)) if text.isdecimal() else None
         if process and process.state not in "ZX":
-            point(node, [thread_node(graph, process.pid, process.pid)])
+            node.point_to([thread_node(graph, process.pid, process.pid)])
             node.data.update({"provable": True, "activity": marked.activity(process.pid)})
 
     def _link_lock(self, graph: Graph, node: Node, marked: Marked) -> None:
