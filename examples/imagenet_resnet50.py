@@ -29,20 +29,21 @@ parser.add_argument("--device", default="cuda" if hs.cuda.is_available() else "c
 args = parser.parse_args()
 
 
-def dataset(part, transform):
+def dataset(part, transform, classes=None):
     if args.data is None:
         labels = np.arange(2 * args.batch) % 2
         noise = np.random.default_rng(len(part)).integers(0, 128, (len(labels), 3, args.size, args.size), np.uint8)
         return hs.data.Arrays(noise + (100 * labels.astype(np.uint8)).reshape(-1, 1, 1, 1), labels)
     if (args.data / f"{part}.rec").exists():
         return hs.data.ImageRecords(args.data / f"{part}.rec", transform)
-    return hs.data.ImageFolder(args.data / part, transform)
+    return hs.data.ImageFolder(args.data / part, transform, classes=classes)
 
 
 if args.data is None:
     print("No data was given, so this run uses synthetic images: noise whose brightness is the class.")
 train_set = dataset("train", transforms.RandomResizedCrop(args.size))
-val_set = dataset("val", transforms.Compose([transforms.Resize(args.size * 8 // 7), transforms.CenterCrop(args.size)]))
+centre = transforms.Compose([transforms.Resize(args.size * 8 // 7), transforms.CenterCrop(args.size)])
+val_set = dataset("val", centre, getattr(train_set, "classes", None))  # the same numbers, even if val lacks a class
 options = {"num_workers": args.workers, "device": args.device}
 train_loader = hs.data.DataLoader(train_set, args.batch, shuffle=True, drop_last=True, **options)
 val_loader = hs.data.DataLoader(val_set, args.batch, **options)

@@ -35,7 +35,10 @@ def channels_first(pixels: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
 def default_collate(samples: Sequence[Any]) -> Any:
     """Stacks arrays, tensors, numbers and Pillow images, also inside tuples, lists and dicts. The rest become lists."""
     first = samples[0]
+    if 0 < sum(sample is None for sample in samples) < len(samples):
+        raise TypeError("only some samples of a batch are or hold None: give each a value, or pass a collate_fn")
     if isinstance(first, Image.Image):
+        _check_alike("channels", [len(image.getbands()) for image in samples], "convert each, as by .convert('RGB')")
         advice = "give them one size with a transform, such as Resize or RandomResizedCrop"
         return channels_first(_stack([np.asarray(image) for image in samples], advice))
     if isinstance(first, Mapping):

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from hangsafe.checks import type_name
 from hangsafe.data.collate import as_array
 
 Path = str | os.PathLike[str]
@@ -25,6 +26,15 @@ class Dataset:
     def _batch(self, indices: np.ndarray[Any, Any]) -> Any:
         """What collating these samples would give, or None if there is no quicker way to get that."""
         return None
+
+
+def check_transforms(owner: str, *transforms: Transform | None) -> None:
+    for transform in transforms:
+        if isinstance(transform, type) and "__call__" in dir(transform):
+            raise TypeError(f"{owner}: got the class {transform.__name__}, expected {transform.__name__}(...)")
+        if transform is not None and not callable(transform):
+            advice = ": join several with transforms.Compose" if isinstance(transform, (list, tuple)) else ""
+            raise TypeError(f"{owner}: got {type_name(transform)} as a transform, expected a function{advice}")
 
 
 def describe(dataset: Any, index: Any) -> str:
@@ -81,7 +91,10 @@ class Arrays(Dataset):
 class Subset(Dataset):
     def __init__(self, dataset: Any, indices: Sequence[int]) -> None:
         self.dataset = dataset
-        self.indices = np.array([operator.index(index) for index in as_array(indices)], np.int64)
+        given = list(as_array(indices))
+        if given and isinstance(given[0], (bool, np.bool_)):  # which would count as samples 0 and 1
+            raise TypeError("Subset: got bools, expected indices, such as np.flatnonzero(chosen)")
+        self.indices = np.array([operator.index(index) for index in given], np.int64)
         outside = self.indices[(self.indices < -len(dataset)) | (self.indices >= len(dataset))]
         if outside.size:
             raise IndexError(f"Subset: got the index {outside[0]}, but the data set has {len(dataset)} samples")

@@ -6,6 +6,7 @@ import functools
 import itertools
 import operator
 import os
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from multiprocessing.util import Finalize
@@ -75,6 +76,14 @@ class DataLoader:
         self._crew_options = slots, multiprocessing_context, worker_init_fn
         self._backend = backends.get(device)
         self._given_shard = _given_shard(rank, world_size)
+
+        if self.drop_last and not is_stream(dataset) and not len(self):
+            shared = f" for {ranks} ranks" if (ranks := self._shard()[1]) > 1 else ""
+            warnings.warn(
+                f"DataLoader: it has no batches, because drop_last leaves out any smaller than batch_size={batch_size} "
+                f"and the data set has {len(dataset)} samples{shared}",
+                stacklevel=3,
+            )
 
         self._epoch = self._position = 0
         self._current: object | None = None  # stands for the iterator that moves the position
@@ -197,7 +206,15 @@ def _to_tensors(backend: Backend, batch: Any) -> Any:
     leaves, structure = trees.flatten(batch)
     device = backends.device_of(backend)
     leaves = [leaf.to(device) if isinstance(leaf, hs.Tensor) else as_array(leaf) for leaf in leaves]
-    return trees.unflatten(structure, [hs.tensor(leaf, device=device) if is_numeric(leaf) else leaf for leaf in leaves])
+    leaves = [hs.tensor(_signed(leaf), device=device) if is_numeric(leaf) else leaf for leaf in leaves]
+    return trees.unflatten(structure, leaves)
+
+
+def _signed(values: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    """Masks and labels often come as uint16 or uint32, which tensors do not have."""
+    if values.dtype.kind == "u" and values.itemsize in (2, 4):
+        return values.astype(f"i{2 * values.itemsize}")
+    return values
 
 
 class _Pipeline:

@@ -13,7 +13,8 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from hangsafe.data.datasets import Dataset, Path, Transform
+from hangsafe.checks import keywords
+from hangsafe.data.datasets import Dataset, Path, Transform, check_transforms
 from hangsafe.data.images import check_decoder, decode_image, read_file
 
 _MAGIC = struct.pack("<I", 0xCED7230A)
@@ -26,6 +27,7 @@ _IMAGE_HEADER = struct.Struct("<IfQQ")  # how many labels follow, the label if n
 class RecordIO(Dataset):
     """Each record's bytes, in the order of the index. With no .idx beside the file, it is scanned once."""
 
+    @keywords
     def __init__(self, path: Path, index: Path | None = None) -> None:
         self.path = os.path.expanduser(path)
         if self.path.lower().endswith(".idx"):
@@ -111,6 +113,7 @@ def _read_index(path: str) -> list[int]:
 class ImageRecords(RecordIO):
     """(image, label) from a file that im2rec wrote. A whole label is an int, and several are a float32 array."""
 
+    @keywords
     def __init__(
         self,
         path: Path,
@@ -121,6 +124,7 @@ class ImageRecords(RecordIO):
         decoder: str = "pillow",
     ) -> None:
         check_decoder("ImageRecords", decoder)
+        check_transforms("ImageRecords", transform, target_transform)
         super().__init__(path, index)
         self.transform, self.target_transform, self._decoder = transform, target_transform, decoder
 

@@ -15,13 +15,15 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from hangsafe.checks import keywords, type_name
 from hangsafe.data.collate import channels_first
-from hangsafe.data.datasets import Dataset, Path, Transform
+from hangsafe.data.datasets import Dataset, Path, Transform, check_transforms
 from hangsafe.data.images import read_file
 
 Values = np.ndarray[Any, Any]
 
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+_TORCHVISION_FOLDERS = ("MNIST", "FashionMNIST", "KMNIST")
 _GZIP_MAGIC = b"\x1f\x8b"
 _BEST_GZIP_RATIO = 1032
 _CHUNK = 1 << 20
@@ -35,6 +37,7 @@ class _InMemory(Dataset):
     def __init__(
         self, data: Values, targets: Values, transform: Transform | None, target_transform: Transform | None
     ) -> None:
+        check_transforms(type(self).__name__, transform, target_transform)
         self.data, self.targets = data, targets.astype(np.int64)
         self.transform, self.target_transform = transform, target_transform
 
@@ -54,6 +57,13 @@ class _InMemory(Dataset):
         return [channels_first(self.data[indices]), np.asarray(self.targets)[indices]]
 
 
+def _is_training(owner: str, train: bool) -> bool:
+    if train not in (True, False):  # "test", or a transform in ImageFolder's place for it, would count as true
+        got = repr(train) if isinstance(train, str) else type_name(train)
+        raise TypeError(f"{owner}: got train={got}, expected True or False")
+    return train
+
+
 def _find(root: Path, folders: tuple[str, ...], names: list[str]) -> pathlib.Path | None:
     paths = (pathlib.Path(root).expanduser() / folder / name for folder in ("", *folders) for name in names)
     return next((path for path in paths if path.is_file()), None)
@@ -61,7 +71,7 @@ def _find(root: Path, folders: tuple[str, ...], names: list[str]) -> pathlib.Pat
 
 def read_idx(path: Path) -> Values:
     """The array in an IDX file, gzipped or not."""
-    with open(path, "rb") as file:
+    with open(os.path.expanduser(path), "rb") as file:
         size = os.fstat(file.fileno()).st_size
         zipped = file.read(2) == _GZIP_MAGIC
         file.seek(0)
@@ -97,6 +107,7 @@ def _parse_idx(file: Any, most_bytes: int) -> Values:
 class MNIST(_InMemory):
     """The four IDX files of MNIST, Fashion-MNIST or KMNIST."""
 
+    @keywords
     def __init__(
         self,
         root: Path,
@@ -104,7 +115,7 @@ class MNIST(_InMemory):
         transform: Transform | None = None,
         target_transform: Transform | None = None,
     ) -> None:
-        part = "train" if train else "t10k"
+        part = "train" if _is_training("MNIST", train) else "t10k"
         image_path, label_path = _find_idx(root, f"{part}-images", 3), _find_idx(root, f"{part}-labels", 1)
         images, labels = read_idx(image_path), read_idx(label_path)
         if images.ndim != 3 or images.dtype != np.uint8 or labels.shape != images.shape[:1]:
@@ -119,6 +130,11 @@ def _find_idx(root: Path, stem: str, rank: int) -> pathlib.Path:
     names = [f"{stem}{joint}idx{rank}-ubyte{ending}" for joint in "-." for ending in ("", ".gz")]
     # Some unzippers make a folder with the file's name.
     path = _find(root, ("raw", names[0]), names)
+    if path is None:  # torchvision puts them in ROOT/FashionMNIST/raw
+        found = [each for folder in _TORCHVISION_FOLDERS if (each := _find(root, (f"{folder}/raw",), names))]
+        if len(found) > 1:
+            raise ValueError(f"{os.fspath(root)}: it holds both {found[0].parent} and {found[1].parent}: pass one")
+        path = next(iter(found), None)
     if path is None:
         raise FileNotFoundError(f"{os.fspath(root)}: found neither {names[0]} nor {names[1]}")
     return path
@@ -129,6 +145,7 @@ class CIFAR10(_InMemory):
 
     classes = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
 
+    @keywords
     def __init__(
         self,
         root: Path,
@@ -136,7 +153,7 @@ class CIFAR10(_InMemory):
         transform: Transform | None = None,
         target_transform: Transform | None = None,
     ) -> None:
-        names = [f"data_batch_{number}" for number in range(1, 6)] if train else ["test_batch"]
+        names = [f"data_batch_{number}" for number in range(1, 6)] if _is_training("CIFAR10", train) else ["test_batch"]
         batches = [_parse_cifar(source, data) for source, data in _cifar_files(root, names)]
         planes = np.concatenate([pixels for pixels, _ in batches]).reshape(-1, 3, 32, 32)
         labels = np.concatenate([labels for _, labels in batches])

@@ -8,17 +8,17 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from PIL import Image
 
 import hangsafe as hs
 from hangsafe import recording
-from hangsafe.checks import option, type_name
+from hangsafe.checks import keywords, option, type_name
 from hangsafe.data import randomness
-from hangsafe.data.datasets import Transform
+from hangsafe.data.datasets import Transform, check_transforms
 from hangsafe.nn import functional as F
 from hangsafe.tensors import Tensor
 
@@ -34,17 +34,30 @@ __all__ = [
 ]
 
 Size = int | Sequence[int]
+Fill = int | Sequence[int]
 _FILTERS = {
     "nearest": Image.Resampling.NEAREST,
     "bilinear": Image.Resampling.BILINEAR,
     "bicubic": Image.Resampling.BICUBIC,
 }
 _CROP_TRIES = 10
+_BYTE_SCALE_STD = 10  # no spread of values from 0 to 1 comes near it
+
+if not TYPE_CHECKING:  # a type checker would take every name for valid
+
+    def __getattr__(name: str) -> Any:
+        advice = "use torchvision's, or any function, in a data set"
+        if name in ("ToTensor", "PILToTensor", "ToImage", "ToDtype"):
+            advice = "leave it out, because the loader makes tensors of images and Normalize divides bytes by 255"
+        raise AttributeError(f"hs.data.transforms has no {name!r}: {advice}")
 
 
 class Compose:
     def __init__(self, transforms: Sequence[Transform]) -> None:
+        if not isinstance(transforms, Iterable):
+            raise TypeError(f"Compose: got {type_name(transforms)}, expected a list of transforms")
         self.transforms = list(transforms)
+        check_transforms("Compose", *self.transforms)
 
     def __call__(self, image: Any, mask: Any = None) -> Any:
         for transform in self.transforms:
@@ -64,6 +77,10 @@ class _Geometric:
                 raise ValueError(f"{name}: got {got}, expected images (N, C, H, W) and any masks (N, H, W)")
         elif not isinstance(image, Image.Image):
             raise TypeError(f"{name}: got {type_name(image)}, expected a Pillow image or a batch tensor")
+        elif mask is not None and not isinstance(mask, Image.Image):
+            raise TypeError(f"{name}: got {type_name(mask)} as the mask of a Pillow image, expected a Pillow image")
+        elif mask is not None and mask.size != image.size:
+            raise ValueError(f"{name}: got an image of size {image.size} and a mask of {mask.size}, expected one size")
         choice = self._choose(image)
         if mask is None:
             return self._apply(image, choice, False)
@@ -115,17 +132,23 @@ def _resized(image: Any, size: tuple[int, int], interpolation: str, is_mask: boo
     return F.interpolate(image.float(), size=size, mode=interpolation).round().to(image.dtype)
 
 
-def _padded(image: Any, rows: int, columns: int, fill: int) -> Any:
+def _padded(image: Any, rows: int, columns: int, fill: Fill) -> Any:
     if not rows and not columns:
         return image
     if isinstance(image, Tensor):
+        if isinstance(fill, Sequence):
+            raise TypeError(f"got fill={fill!r} for a batch, expected one number: only single images take a colour")
         return F.pad(image, (columns, columns, rows, rows), value=fill)
-    if image.mode == "L" and not 0 <= fill <= 255:  # a mask, with a fill such as -100
-        image = image.convert("I")
     bands = len(image.getbands())
-    canvas = Image.new(
-        image.mode, (image.width + 2 * columns, image.height + 2 * rows), fill if bands == 1 else (fill,) * bands
-    )
+    colour = tuple(fill) if isinstance(fill, Sequence) else (fill,) * bands
+    if len(colour) != bands:
+        raise ValueError(f"got fill={fill!r} for an image of mode {image.mode}, expected 1 or {bands} numbers")
+    if bands == 1 and image.mode != "F" and not 0 <= colour[0] <= 255:  # a mask, with a fill such as -100
+        image = Image.fromarray(np.asarray(image).astype(np.int32))  # `convert` would look up a palette's colours
+    size = image.width + 2 * columns, image.height + 2 * rows
+    canvas = Image.new(image.mode, size, colour[0] if bands == 1 else colour)
+    if image.mode == "P" and (palette := image.getpalette()):
+        canvas.putpalette(palette)
     canvas.paste(image, (columns, rows))
     return canvas
 
@@ -133,6 +156,7 @@ def _padded(image: Any, rows: int, columns: int, fill: int) -> Any:
 class Resize(_Geometric):
     """To a height and a width, or so that the shorter side is `size`."""
 
+    @keywords
     def __init__(self, size: Size, interpolation: str = "bilinear") -> None:
         option("Resize", "interpolation", interpolation, _FILTERS)
         self._size, self._keeps_shape = _pair(self, size), not isinstance(size, Sequence)
@@ -149,6 +173,7 @@ class Resize(_Geometric):
 class RandomScale(_Geometric):
     """Resizes by a factor between `low` and `high`."""
 
+    @keywords
     def __init__(self, low: float = 0.5, high: float = 2.0) -> None:
         self._factors = _range(self, "factors", (low, high))
 
@@ -164,7 +189,7 @@ class RandomScale(_Geometric):
 class _Crop(_Geometric):
     """An image that is too small is padded first: with `fill`, and its mask with `mask_fill`."""
 
-    def __init__(self, size: Size, padding: int, fill: int, mask_fill: int) -> None:
+    def __init__(self, size: Size, padding: int, fill: Fill, mask_fill: int) -> None:
         if not isinstance(padding, int) or padding < 0:
             raise ValueError(f"{type(self).__name__}: got padding={padding!r}, expected an int that is 0 or more")
         self._size, self._padding, self._fills = _pair(self, size), padding, (fill, mask_fill)
@@ -192,7 +217,8 @@ class _Crop(_Geometric):
 
 
 class CenterCrop(_Crop):
-    def __init__(self, size: Size, *, fill: int = 0, mask_fill: int = 255) -> None:
+    @keywords
+    def __init__(self, size: Size, *, fill: Fill = 0, mask_fill: int = 255) -> None:
         super().__init__(size, 0, fill, mask_fill)
 
     def _choose(self, image: Any) -> list[int]:
@@ -202,7 +228,8 @@ class CenterCrop(_Crop):
 class RandomCrop(_Crop):
     """Each image of a batch gets its own place."""
 
-    def __init__(self, size: Size, padding: int = 0, *, fill: int = 0, mask_fill: int = 255) -> None:
+    @keywords
+    def __init__(self, size: Size, padding: int = 0, *, fill: Fill = 0, mask_fill: int = 255) -> None:
         super().__init__(size, padding, fill, mask_fill)
 
     def _choose(self, image: Any) -> list[Any]:
@@ -214,6 +241,7 @@ class RandomCrop(_Crop):
 class RandomResizedCrop(_Geometric):
     """A part with a share `scale` of the area and a width to height `ratio`, resized to `size`."""
 
+    @keywords
     def __init__(
         self,
         size: Size,
@@ -246,6 +274,7 @@ class RandomResizedCrop(_Geometric):
 
 
 class RandomHorizontalFlip(_Geometric):
+    @keywords
     def __init__(self, p: float = 0.5) -> None:
         if not 0 <= p <= 1:
             raise ValueError(f"RandomHorizontalFlip: got p={p!r}, expected a probability from 0 to 1")
@@ -266,6 +295,7 @@ class RandomHorizontalFlip(_Geometric):
 class Normalize:
     """(x - mean) / std for each channel, in float32. Bytes are divided by 255 first, so there is no ToTensor."""
 
+    @keywords
     def __init__(self, mean: float | Sequence[float], std: float | Sequence[float]) -> None:
         self._mean, self._std = (np.array(values, np.float32).reshape(-1, 1, 1) for values in (mean, std))
         if len(self._mean) != len(self._std) or not (self._std > 0).all():
@@ -276,7 +306,7 @@ class Normalize:
         if isinstance(image, Image.Image):
             image = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
         elif not isinstance(image, (Tensor, np.ndarray)):
-            raise TypeError(f"Normalize: got {type_name(image)}, expected a Pillow image, an array or a tensor")
+            raise TypeError(f"Normalize: got {type_name(image)}, expected a Pillow image, an array or an hs.Tensor")
         if image.ndim < 3 or len(self._mean) not in (1, image.shape[-3]):
             raise ValueError(f"Normalize: got shape {image.shape}, expected (..., {len(self._mean)}, H, W)")
         if isinstance(image, Tensor):
@@ -290,6 +320,11 @@ class Normalize:
         return result if mask is None else (result, mask)
 
     def _terms(self, are_bytes: bool) -> list[Any]:
+        if are_bytes and (self._mean.max() > 1 or self._std.max() > _BYTE_SCALE_STD):
+            raise ValueError(
+                f"Normalize: got a mean up to {self._mean.max():g} and a std up to {self._std.max():g} for bytes, "
+                "expected them on a scale of 0 to 1: divide both by 255"
+            )
         return [1 / (self._std * (255 if are_bytes else 1)), -self._mean / self._std]
 
     def _upload(self, key: tuple[hs.device, bool]) -> None:

@@ -126,6 +126,89 @@ def test_masks_hold_class_numbers_in_every_mode(tmp_path):
             data.ImageMaskPairs(*folders, names=["odd\r\n"])[0]
 
 
+def test_a_split_keeps_the_class_numbers_of_another(tmp_path):
+    for name in ("train/a", "train/b", "train/\xe9", "val/e\u0301"):
+        saved(NOISE, tmp_path / name / "1.png")
+    (tmp_path / "val/a").mkdir()
+    classes = data.ImageFolder(tmp_path / "train").classes
+    assert data.ImageFolder(tmp_path / "val", classes=classes).targets == [2]
+    with pytest.raises(ValueError, match="train/b, but the classes are"):
+        data.ImageFolder(tmp_path / "train", classes=["a", "\xe9"])
+    with pytest.warns(UserWarning, match="train, val count as classes"):
+        data.ImageFolder(tmp_path)
+
+
+def test_a_class_behind_a_broken_link_is_not_left_out(tmp_path):
+    saved(NOISE, tmp_path / "b/1.png")
+    (tmp_path / "a").symlink_to(tmp_path / "unmounted")
+    with raises_naming(tmp_path / "a", "link to .*unmounted", FileNotFoundError):
+        data.ImageFolder(tmp_path)
+
+
+@with_each_decoder
+def test_a_jpeg_whose_end_was_never_written_is_named(tmp_path, decoder):
+    path = saved(NOISE, tmp_path / "a.jpg")
+    whole = path.read_bytes()
+    path.write_bytes(whole + bytes(100))  # padding after a whole image is harmless
+    assert data.read_image(path, decoder).size == NOISE.size
+    kept = whole[:1000].rstrip(b"\0")
+    path.write_bytes(kept.ljust(3 * len(whole), b"\0"))
+    with raises_naming(path, f"at byte {len(kept)} .*truncated"):
+        data.read_image(path, decoder)
+
+
+@pytest.mark.parametrize(("name", "places"), [("a.gif", (6, 8)), ("a.tif", (18, 30))])
+def test_an_absurd_size_is_refused_in_other_formats(tmp_path, name, places):
+    path = saved(NOISE, tmp_path / name)
+    content = bytearray(path.read_bytes())
+    for place in places:
+        struct.pack_into("<H", content, place, 9000)
+    path.write_bytes(content)
+    with raises_naming(path, "claims 9000 x 9000"):
+        data.read_image(path)
+
+
+def test_what_is_no_picture_is_explained(tmp_path):
+    (tmp_path / "a.jpg").write_text("<!DOCTYPE html><title>404</title>")
+    with raises_naming(tmp_path / "a.jpg", "DOCTYPE html"):
+        data.read_image(tmp_path / "a.jpg")
+    with raises_naming(saved(Image.new("I", (2, 2), 200), tmp_path / "a.tif"), "no known range"):
+        data.read_image(tmp_path / "a.tif")
+
+
+def test_a_mask_of_floats_must_be_whole(tmp_path):
+    saved(Image.new("L", (1, 1)), tmp_path / "images/a.png")
+    path = saved(Image.new("F", (1, 1), 3), tmp_path / "masks/a.tif")
+    pairs = data.ImageMaskPairs(tmp_path / "images", tmp_path / "masks")
+    assert pairs[0][1].tolist() == [[3]]
+    with raises_naming(saved(Image.new("F", (1, 1), 0.9), path), "whole numbers"):
+        pairs[0]
+
+
+@pytest.mark.parametrize(("ending", "suffix"), [("_seg.png", "_seg"), ("_seg.PNG", "_seg.png"), (".png", ".png")])
+def test_images_and_masks_may_share_a_folder(tmp_path, ending, suffix):
+    wanted = [(saved(NOISE, tmp_path / f"{n}.jpg"), saved(NOISE, tmp_path / f"{n}{ending}")) for n in (1, 2)]
+    wanted = [tuple(map(str, pair)) for pair in wanted]
+    for names in (None, ["\ufeff1\r\n", "2.jpg\r\n", "\r\n"], [1, 2]):
+        assert data.ImageMaskPairs(tmp_path, tmp_path, names=names, mask_suffix=suffix).samples == wanted
+    with pytest.raises(ValueError, match="tell them apart with a mask_suffix"):
+        data.ImageMaskPairs(tmp_path, tmp_path)
+
+
+def test_slips_in_arguments_are_named(tmp_path):
+    resize = data.transforms.Resize(4)
+    with pytest.raises(TypeError, match="Did you mean 'transform'"):
+        data.ImageFolder(tmp_path, transforms=resize)
+    with pytest.raises(TypeError, match="join several with transforms.Compose"):
+        data.ImageFolder(tmp_path, [resize])
+    with pytest.raises(TypeError, match="train=Resize"):
+        data.MNIST(tmp_path, resize)
+    with pytest.raises(TypeError, match="train='test'"):
+        data.CIFAR10(tmp_path, "test")
+    with pytest.raises(TypeError, match="got bools"):
+        data.Subset(range(2), [False, True])
+
+
 def idx_bytes(values, code=8):
     return struct.pack(f">xxBB{values.ndim}I", code, values.ndim, *values.shape) + values.tobytes()
 
@@ -139,6 +222,19 @@ def test_idx_files_gzipped_or_not(tmp_path):
         assert (pixels.tolist(), labels.tolist()) == (images[:, None].tolist(), [7, 2])
     (tmp_path / "floats.gz").write_bytes(idx_bytes(np.array([1.5, -2], ">f4"), 0x0D))
     assert data.read_idx(tmp_path / "floats.gz").tolist() == [1.5, -2]
+
+
+def test_idx_files_are_found_where_torchvision_puts_them(tmp_path):
+    def download(name):
+        (tmp_path / name / "raw").mkdir(parents=True)
+        (tmp_path / name / "raw/train-images-idx3-ubyte").write_bytes(idx_bytes(np.zeros((1, 2, 2), np.uint8)))
+        (tmp_path / name / "raw/train-labels-idx1-ubyte").write_bytes(idx_bytes(np.uint8([7])))
+
+    download("FashionMNIST")
+    assert data.MNIST(tmp_path).targets.tolist() == [7]
+    download("MNIST")
+    with raises_naming(tmp_path, "pass one"):
+        data.MNIST(tmp_path)
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])

@@ -9,6 +9,7 @@ import time
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import hangsafe as hs
 from hangsafe.data import Arrays, DataLoader, Subset, transforms
@@ -53,6 +54,7 @@ def test_the_order_depends_on_the_seed_and_the_epoch_alone():
 
 @pytest.mark.parametrize("drop_last", [False, True])
 @pytest.mark.parametrize("count", [2, 12, 13, 25])
+@pytest.mark.filterwarnings("ignore:DataLoader. it has no batches")
 def test_ranks_share_the_data_in_equal_batches(count, drop_last):
     loaders = [DataLoader(range(count), 2, True, drop_last=drop_last, rank=rank, world_size=3) for rank in range(3)]
     shards = [epoch_of(loader) for loader in loaders]
@@ -208,3 +210,20 @@ def test_bad_arguments():
         DataLoader(range(3), rank=2, world_size=2)
     with pytest.raises(ValueError, match=r"different shapes, \(0,\) and \(1,\)"):
         list(DataLoader(Calls(np.zeros), 2))
+
+
+def test_dropping_the_only_batch_is_not_silent():
+    with pytest.warns(UserWarning, match="no batches.*batch_size=8.*5 samples"):
+        DataLoader(range(5), 8, drop_last=True)
+
+
+def test_unsigned_labels_are_widened():
+    ((short, long),) = DataLoader(Arrays(np.uint16([65535]), np.uint32([2**32 - 1])))
+    assert (short.item(), long.item()) == (65535, 2**32 - 1)
+
+
+def test_samples_that_cannot_be_stacked_are_explained():
+    with pytest.raises(TypeError, match="hold None"):
+        list(DataLoader([(0, 1), (0, None)], 2))
+    with pytest.raises(ValueError, match="different channels, 3 and 1"):
+        list(DataLoader([Image.new("RGB", (2, 2)), Image.new("L", (2, 2))], 2))

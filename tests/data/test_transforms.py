@@ -55,9 +55,13 @@ def test_a_batch_gives_what_single_images_do(transform, device):
     assert np.array_equal(masks.numpy()[1], mask)
 
 
+@pytest.mark.parametrize("has_palette", [False, True])
 @pytest.mark.parametrize("fill", [255, -100])
-def test_a_small_image_is_padded_and_its_mask_ignored_there(fill):
-    image, mask = T.CenterCrop(10, mask_fill=fill)(Image.fromarray(PIXELS), Image.fromarray(MASK))
+def test_a_small_image_is_padded_and_its_mask_ignored_there(fill, has_palette):
+    mask = Image.fromarray(MASK)
+    if has_palette:
+        mask.putpalette([7] * 768)
+    image, mask = T.CenterCrop(10, mask_fill=fill)(Image.fromarray(PIXELS), mask)
     assert np.array_equal(image, np.pad(PIXELS, ((2, 2), (1, 1), (0, 0))))
     assert np.array_equal(mask, np.pad(MASK.astype(int), ((2, 2), (1, 1)), constant_values=fill))
 
@@ -84,7 +88,30 @@ def test_normalize(device):
         np.testing.assert_allclose(np.asarray(result), expected, atol=1e-6)
 
 
+def test_an_image_is_padded_with_a_colour():
+    assert T.CenterCrop(10, fill=(124, 116, 104))(Image.fromarray(PIXELS)).getpixel((0, 0)) == (124, 116, 104)
+
+
+def test_a_mean_on_the_scale_of_bytes_is_not_applied_to_bytes_that_were_divided():
+    normalize = T.Normalize((123.68, 116.28, 103.53), (58.4, 57.1, 57.4))
+    images, _ = batch_of(1, "cpu")
+    for given in (images, Image.fromarray(PIXELS)):
+        with pytest.raises(ValueError, match="divide both by 255"):
+            normalize(given)
+    assert normalize(images.float())[0, 0, 0, 0].item() == pytest.approx(-123.68 / 58.4)
+
+
 def test_bad_arguments():
+    with pytest.raises(AttributeError, match="'ToTensor': leave it out"):
+        T.ToTensor()
+    with pytest.raises(TypeError, match=r"expected RandomHorizontalFlip\(\.\.\.\)"):
+        T.Compose([T.RandomHorizontalFlip])
+    with pytest.raises(TypeError, match="Did you mean 'padding'"):
+        T.RandomCrop(4, pading=1)
+    with pytest.raises(TypeError, match="ndarray as the mask"):
+        T.Resize(4)(Image.fromarray(PIXELS), MASK)
+    with pytest.raises(ValueError, match=r"a mask of \(6, 8\)"):
+        T.CenterCrop(4)(Image.fromarray(PIXELS), Image.fromarray(MASK.T))
     with pytest.raises(ValueError, match=r"size=0"):
         T.Resize(0)
     with pytest.raises(ValueError, match=r"expected \(\.\.\., 2, H, W\)"):
