@@ -3,7 +3,8 @@
     hangsafe run -- python examples/pspnet.py DATA --classes 21 --backbone resnet50.safetensors
 
 DATA holds images/train, images/val, masks/train and masks/val. A mask has its image's name, and its pixels are class
-numbers, as grey levels or a palette. 255 is left out of the loss and the score.
+numbers, as grey levels or a palette. 255 is left out of the loss and the score, so black and white masks need
+converting to 0 and 1.
 """
 
 import argparse
@@ -55,7 +56,9 @@ normalize = transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 hs.manual_seed(0)
 model = hs.models.pspnet(args.classes, zero_init_residual=True).to(args.device)
 if args.backbone:
-    unused = model.load_state_dict(hs.load(args.backbone), strict=False).unexpected_keys
+    missing, unused = model.load_state_dict(hs.load(args.backbone), strict=False)
+    if lacking := [key for key in missing if not key.startswith(("pyramid.", "head.", "aux_head."))]:
+        parser.error(f"{args.backbone} is not a ResNet-50's state dict: it lacks {lacking[:3]}, and has {unused[:3]}")
     print(f"Loaded the backbone from {args.backbone}, leaving out {unused}")
 criterion = nn.CrossEntropyLoss(ignore_index=255)
 optimizer = optim.SGD(model.parameters(), lr=args.lr, momentum=0.9, weight_decay=1e-4)
@@ -104,7 +107,8 @@ for epoch in range(train_loader.epoch + 1, args.epochs + 1):
     mean_iou.reset()
     for images, masks in val_loader:
         val_step(images, masks)
-    print(f"epoch {epoch}: mean IoU of the centre crops {mean_iou.compute():.4f}", flush=True)
+    seen = np.isfinite(mean_iou.per_class()).sum()
+    print(f"epoch {epoch}: mean IoU of the centre crops {mean_iou.compute():.4f}, over {seen} classes", flush=True)
 
 if args.checkpoints:
     checkpoints.wait()

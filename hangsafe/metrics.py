@@ -10,7 +10,7 @@ import numpy as np
 
 import hangsafe as hs
 from hangsafe import membership, recording
-from hangsafe.checks import keywords
+from hangsafe.checks import keywords, type_name
 from hangsafe.tensors import Tensor
 
 __all__ = ["Mean", "Accuracy", "MeanIoU"]
@@ -68,6 +68,9 @@ class Mean(_Metric):
 
 
 def _check_labels(owner: str, scores: Tensor, labels: Tensor) -> None:
+    for given in (scores, labels):
+        if not isinstance(given, Tensor):
+            raise TypeError(f"{owner}.update: got {type_name(given)}, expected a hangsafe Tensor")
     if scores.ndim < 2 or labels.shape != scores.shape[:1] + scores.shape[2:] or labels.is_floating_point():
         raise ValueError(
             f"{owner}: got scores of shape {scores.shape} and {labels.dtype} labels of shape {labels.shape}, "

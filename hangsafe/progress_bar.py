@@ -28,10 +28,11 @@ def progress(batches: Iterable[Any], description: str = "", **metrics: Any) -> I
     """Yields the batches, and shows samples per second and each metric on stderr. Only rank 0 shows anything."""
     for name, metric in metrics.items():
         if not hasattr(metric, "compute"):
-            raise TypeError(f"progress: got {name}={metric!r}, expected a metric, such as hs.metrics.Mean()")
+            advice = ". The text goes second, or as description=" if isinstance(metric, str) else ""
+            raise TypeError(f"progress: got {name}={metric!r}, expected a metric, such as hs.metrics.Mean(){advice}")
     if membership.rank_and_size()[0] != 0 or sys.stderr is None:
         return iter(batches)
-    return _shown(batches, description, metrics)
+    return _shown(batches, str(description), metrics)
 
 
 def _shown(batches: Iterable[Any], description: str, metrics: dict[str, Any]) -> Iterator[Any]:

@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import hangsafe as hs
+
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
@@ -90,3 +92,11 @@ def test_large_models_train_from_folders(script, folders, result, device, tmp_pa
     job = run(script, tmp_path, "--device", device, f"--epochs={epochs}", "--batch=2", "--size=16", "--workers=1")
     assert job.returncode == 0, job.stderr
     assert result in job.stdout
+
+
+@pytest.mark.timeout(300)
+def test_pspnet_refuses_a_backbone_that_fills_nothing(tmp_path):
+    hs.save({"module.conv1.weight": hs.zeros(1)}, tmp_path / "weights")
+    job = run("pspnet.py", "--device=cpu", "--batch=2", "--size=16", "--epochs=1", "--backbone", tmp_path / "weights")
+    assert job.returncode == 2
+    assert "module.conv1.weight" in job.stderr

@@ -72,3 +72,10 @@ def test_progress_shows_the_rate_and_seldom_reads_a_metric(is_terminal, monkeypa
     assert re.search(r"epoch 1: .*200/200 \[.*, [\d,.]+ samples/s, loss 199.5\]", stderr.getvalue())
     assert ("\r" in stderr.getvalue()) == is_terminal
     assert len(reads) < 50
+
+
+def test_arrays_and_tqdms_keyword_are_explained():
+    with pytest.raises(TypeError, match="Accuracy.update: got ndarray"):
+        hs.metrics.Accuracy().update(hs.zeros(2, 2), np.zeros(2, int))
+    with pytest.raises(TypeError, match="description="):
+        hs.progress([], desc="epoch 1")

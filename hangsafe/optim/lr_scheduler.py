@@ -17,6 +17,10 @@ __all__ = ["LRScheduler", "StepLR", "MultiStepLR", "CosineAnnealingLR", "Polynom
 class LRScheduler:
     """The base class. The first `warmup` steps rise in a line to the optimizer's rate, and count towards the total."""
 
+    def __init_subclass__(cls) -> None:
+        if "get_lr" in vars(cls):  # PyTorch's way to a schedule of one's own, which nothing here would call
+            raise TypeError(f"{cls.__name__}: get_lr is not supported: give the factor for each step to LambdaLR")
+
     def __init__(self, optimizer: Optimizer, warmup: int = 0) -> None:
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"{type(self).__name__}: got {type_name(optimizer)}, expected a hangsafe optimizer")

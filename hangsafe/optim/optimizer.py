@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from hangsafe import dtypes, recording, runtime
-from hangsafe.checks import keywords
+from hangsafe.checks import keywords, type_name
 from hangsafe.layout import dense_like
 from hangsafe.nn.parameter import clear_gradient
 from hangsafe.nn.state import as_saved_tensor
@@ -82,7 +82,7 @@ class Optimizer:
         seen = set(self._parameters())
         for parameter in members["params"]:
             if not isinstance(parameter, Tensor):
-                raise TypeError(f"{name}: got {type(parameter).__name__} as a parameter, expected a tensor")
+                raise TypeError(f"{name}: got {type_name(parameter)} as a parameter, expected a hangsafe tensor")
             if not parameter.is_leaf:
                 raise ValueError(f"{name}: got the result of an op, of shape {parameter.shape}, expected a leaf tensor")
             if parameter in seen:

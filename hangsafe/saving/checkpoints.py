@@ -36,6 +36,8 @@ class Checkpoints:
         for name, part in parts.items():
             if not isinstance(part, dict) and not (hasattr(part, "state_dict") and hasattr(part, "load_state_dict")):
                 raise TypeError(f"Checkpoints: {name} is a {type_name(part)}, expected a dict or load_state_dict()")
+            if isinstance(part, dict) and _is_state_dict(name, part):
+                raise TypeError(f"Checkpoints: {name} is a state dict, expected the object that resume() is to load")
         self._folder = Path(folder).expanduser().absolute()
         self._folder.mkdir(parents=True, exist_ok=True)
         self._keep, self._parts = keep, parts
@@ -173,6 +175,13 @@ class Checkpoints:
 
 def _ending(rank: int) -> str:
     return f".rank-{rank}.safetensors" if rank else ".safetensors"
+
+
+def _is_state_dict(name: str, part: dict[Any, Any]) -> bool:
+    """What torch.save is given. Taken for a dict of the user's own, it would be resumed and its owner would not."""
+    if "param_groups" in part or "base_lrs" in part or name.endswith("state_dict"):
+        return True
+    return name == "model" and any(isinstance(value, Tensor) for value in part.values())
 
 
 def _load_part(part: Any, state: Any) -> None:

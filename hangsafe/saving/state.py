@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -47,6 +48,7 @@ class Contents:
             return {kind: [self._encode(item, (*keys, number)) for number, item in enumerate(value)]}
         name = ".".join(map(str, keys))
         if isinstance(value, Mapping):
+            value = {key.item() if isinstance(key, np.generic) else key: item for key, item in value.items()}
             if wrong := [key for key in value if not isinstance(key, (str, int))]:
                 raise TypeError(f"save: got the key {wrong[0]!r} in {name or 'the state'}, expected a str or an int")
             return {"dict": [[key, self._encode(item, (*keys, key))] for key, item in value.items()]}
@@ -59,10 +61,20 @@ class Contents:
         while name in self.tensors or name == tensor_file.METADATA:
             name += "_"
         try:
-            self.tensors[name] = as_saved_tensor(value)
+            self.tensors[name] = _as_tensor(value)
         except TypeError as error:
             raise TypeError(f"save: {name!r}: {error}") from None
         return {"tensor": name}
+
+
+def _as_tensor(value: Any) -> Tensor:
+    """NumPy cannot read PyTorch's parameters or its bfloat16, and .pth files hold both."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(value, torch.Tensor):
+        return as_saved_tensor(value)
+    if value.dtype is torch.bfloat16:
+        return hs.tensor(value.float().numpy(force=True), hs.bfloat16)
+    return as_saved_tensor(value.numpy(force=True))
 
 
 def _is_array(value: object) -> bool:

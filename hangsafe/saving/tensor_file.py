@@ -26,6 +26,7 @@ METADATA = "__metadata__"
 PARTIAL = ".partial"
 _LENGTH = struct.Struct("<Q")
 _LONGEST_HEADER = 100_000_000  # the format's own limit
+_SHOWN_BYTES = 32
 _FLUSH_SECONDS = 300  # a flush to a slow disk shows no progress
 _TYPES = {
     "BOOL": dtypes.bool_,
@@ -133,9 +134,10 @@ def _read_header(file: BinaryIO, size: int) -> dict[str, Any]:
         if start.startswith((b"PK\x03\x04", b"\x80")):
             raise ValueError(
                 "it is a pickle or a zip, as torch.save writes, and hangsafe unpickles nothing. "
-                "Convert it with safetensors.torch.save_file(torch.load(...), ...)"
+                "Convert it once with hs.save(torch.load(PATH, map_location='cpu', weights_only=True), NEW_PATH)"
             )
-        raise ValueError("it is not a safetensors file: no header starts at byte 8")
+        start += file.read(_SHOWN_BYTES - len(start))  # enough to know a web page or a Git LFS pointer by
+        raise ValueError(f"it is not a safetensors file: no header starts at byte 8, and it begins {start!r}")
     (length,) = _LENGTH.unpack_from(start)
     if length > min(_LONGEST_HEADER, size - _LENGTH.size):
         raise ValueError(f"it claims a header of {length} bytes and ends at byte {size}: it is truncated or damaged")

@@ -64,3 +64,8 @@ def test_a_captured_step_follows_the_schedule(inside, device):
         if not inside:
             scheduler.step()
     assert (weight.item(), scheduler.last_epoch) == (-(2 - 2**-5), 6)
+
+
+def test_a_subclass_in_pytorchs_style_is_pointed_to_lambda_lr():
+    with pytest.raises(TypeError, match="Poly: get_lr is not supported.*LambdaLR"):
+        type("Poly", (lr_scheduler.LRScheduler,), {"get_lr": lambda self: [0.1]})

@@ -210,3 +210,9 @@ def test_ranks_shard_the_data_and_resume_their_own_random_state(tmp_path):
     job = jobs.run(tmp_path, source, prefix=mpirun(2))
     assert job.returncode == 0, job.stderr
     assert sorted(os.listdir(tmp_path / "saved")) == ["step-000000004.rank-1.safetensors", "step-000000004.safetensors"]
+
+
+@pytest.mark.parametrize("name", ["model", "optimizer", "scheduler"])
+def test_a_state_dict_is_refused_as_a_part(tmp_path, name):
+    with pytest.raises(TypeError, match=f"{name} is a state dict"):
+        hs.Checkpoints(tmp_path, **{name: parts_for()[name].state_dict()})

@@ -88,3 +88,18 @@ def test_a_pickle_is_refused_with_advice(path):
     torch.save({"x": torch.ones(1)}, path)
     with pytest.raises(ValueError, match="unpickles nothing. Convert it"):
         hs.load(path)
+
+
+def test_what_torch_load_gives_is_converted(tmp_path):
+    weight = torch.tensor([1.5, -2.0])
+    state = {"parameter": torch.nn.Parameter(weight), "short": weight.bfloat16(), "counts": {np.int64(3): 1}}
+    hs.save(state, tmp_path / "file")
+    loaded = hs.load(tmp_path / "file")
+    assert loaded["parameter"].tolist() == loaded["short"].tolist() == [1.5, -2.0]
+    assert (loaded["short"].dtype, loaded["counts"]) == (hs.bfloat16, {3: 1})
+
+
+def test_a_pointer_in_place_of_the_weights_is_shown(tmp_path):
+    (tmp_path / "file").write_text("version https://git-lfs.github.com/spec/v1")
+    with pytest.raises(ValueError, match="git-lfs"):
+        hs.load(tmp_path / "file")
