@@ -11,7 +11,7 @@ from hangsafe.diagnosis.vocabulary import listed
 
 from .. import procfs
 from .ends import End, Ends
-from .loops import pauses_on_purpose
+from .loops import sets_a_time
 from .nodes import new_node, thread_node
 from .processes import Observed
 from .threads import Thread
@@ -169,7 +169,7 @@ class Edges:
             return
         if stack.pauses_on_purpose or thread.call.kind == "poll":
             # A library's loop has a limit only if its caller has given one.
-            has_limit = stack.loop.site.is_users or pauses_on_purpose(process.pid, stack.site)
+            has_limit = stack.loop.site.is_users or sets_a_time(process.pid, stack.site)
             node.facts.update(may_give_up=stack.loop.limited and has_limit, periodic=stack.loop.periodic)
 
     def _leads_nowhere(self, node: Node, process: Observed, thread: Thread, end: End) -> None:

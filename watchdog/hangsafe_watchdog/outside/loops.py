@@ -16,7 +16,7 @@ from hangsafe.diagnosis.sites import Site
 from . import loop_shapes
 
 _MAX_SOURCE_BYTES = 1 << 20
-_PAUSES = re.compile(r"sleep|wait|select|poll|timeout|delayfunc")
+_PAUSES = re.compile(r"sleep|wait|select|poll|delayfunc")
 
 
 @dataclass(frozen=True)
@@ -56,8 +56,17 @@ def loop_around(pid: int, frames: Sequence[Site]) -> Loop | None:
 
 def pauses_on_purpose(pid: int, frame: Site) -> bool:
     """Whether the line itself asks for a pause. If not, native code is retrying, as SQLite does for a lock."""
+    return _PAUSES.search(_code_at(pid, frame)) is not None
+
+
+def sets_a_time(pid: int, frame: Site) -> bool:
+    """Whether the line itself pauses or gives a timeout."""
+    return pauses_on_purpose(pid, frame) or "timeout" in _code_at(pid, frame)
+
+
+def _code_at(pid: int, frame: Site) -> str:
     source = _source(pid, frame.file)
-    return bool(source and _PAUSES.search("".join(source.lines[frame.line - 1 : frame.line])))
+    return "".join(source.lines[frame.line - 1 : frame.line]) if source else ""
 
 
 def _is_inside(line: int, block: ast.stmt, after: int = 0) -> bool:

@@ -11,7 +11,7 @@ from hangsafe.diagnosis.sites import Site
 
 from ..jobs import Job
 from ..journals import Journals
-from ..outside.loops import Loop, loop_around, pauses_on_purpose
+from ..outside.loops import Loop, loop_around, sets_a_time
 from .children import Children, Marked
 
 _GUESSED = (marks.OPEN, marks.SHARED, marks.ALARM)
@@ -74,7 +74,7 @@ class AgentWaits:
 def _retry_loop(waiter: Node) -> Loop | None:
     """The user's loop around a timed wait, unless it is a library under that line that tries again."""
     site = waiter.site
-    return loop_around(waiter.pid, [site]) if site and site.is_users and pauses_on_purpose(waiter.pid, site) else None
+    return loop_around(waiter.pid, [site]) if site and site.is_users and sets_a_time(waiter.pid, site) else None
 
 
 def _describe(graph: Graph, node: Node, marked: Marked) -> None:
