@@ -284,6 +284,7 @@ void Judge::track(const Graph& graph, std::vector<Finding>& findings) {
   // A wait that ends well counts as progress for its thread. These have only timed out, and may try again.
   std::vector<Id> between_tries;
   for (int node = 0; node < graph.size() && !open_.empty(); ++node) {
+    if (graph[node].mode == Mode::gone) continue;
     const Memory& memory = memory_.at(graph[node].id);
     if (memory.since_ns >= 0 && !graph[node].wait && memory.progress == graph[node].progress) {
       between_tries.push_back(graph[node].id);

@@ -103,6 +103,14 @@ def test_a_retried_timeout_is_one_stall():
     assert verdicts(graph_at, 30) == [(10, "stalled")]
 
 
+def test_a_stall_ends_with_its_thread():
+    judge = _native.Judge(1)
+    for tick in range(8):
+        findings = judge.observe([waiter(1)], tick / 4)
+    assert [each["verdict"] for each in findings] == ["stalled"]
+    assert judge.observe([{"id": 1, "kind": "thread", "mode": "gone"}], 2) == []
+
+
 def test_time_for_which_the_watcher_was_paused_does_not_count():
     judge, graph = _native.Judge(10), [waiter(1)]
     assert judge.observe(graph, 0) == judge.observe(graph, 1000) == []

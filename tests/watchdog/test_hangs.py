@@ -181,6 +181,24 @@ def test_restarts(tmp_path, hangs, exit_code):
 
 
 @pytest.mark.parametrize(
+    "stall",
+    ["hs.engine.push_async(kept.append, writes=[batch]); batch.wait()", "threading.Event().wait()"],
+    ids=["engine", "agent"],
+)
+def test_a_stall_does_not_outlive_a_restart(tmp_path, stall):
+    source = f"""
+    print("started")
+    kept = []
+    if open("stdout").read().count("started") == 1:
+        {stall}
+    time.sleep(1.5)  # for the watcher to look many times
+    """
+    job = run(tmp_path, PRELUDE + source, watch=[*KILL, "--restarts=2"])
+    assert (job.returncode, job.stdout, len(job.hangs)) == (0, "started\n" * 2, 1)
+    assert "cleared" not in job.stderr
+
+
+@pytest.mark.parametrize(
     ("work", "cause"),
     [
         ("while True: sum(range(1000))", "long-work"),
