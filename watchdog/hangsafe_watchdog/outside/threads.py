@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from dataclasses import dataclass
 
@@ -55,7 +56,7 @@ class Thread:
         # Libraries name their own threads, whose trickle of messages is a heartbeat and not a download.
         self._is_a_librarys = self._read("comm") != procfs.read(pid, "comm")
         self._runnable_samples = self._sleeps = 0
-        self._odd_wake_at = self._first_answer_at = self._last_answer_at = 0.0
+        self._odd_wake_at = self._first_answer_at = self._last_answer_at = -math.inf
         self._note_call(call_of(pid, tid), now)
 
     @property
@@ -127,7 +128,10 @@ class Thread:
             return False
         if last.deadline is not None and (now >= last.deadline or _same_deadline(call, last)):
             return False
-        if call == last and now - self.quiet_since >= self._stall_after * 0.9:
+        overdue = now - self.quiet_since >= self._stall_after * 0.9
+        if overdue and call.kind == "running":
+            return False  # the next sample shows whether it was only on its way back into the same call
+        if overdue and call == last:
             # Taking the report's stacks wakes every thread once, which must not clear the stall.
             since_last = now - self._odd_wake_at
             if since_last > self._stall_after + _STACK_DUMP_S:
