@@ -1,23 +1,21 @@
 """Records a step as `hs.capture` does, to see without a GPU what it declares."""
 
+from types import SimpleNamespace
+from unittest import mock
+
 from hangsafe import recording
-
-
-class _StandIn(recording.Recording):
-    """CPU tensors stand in for a GPU's here, so they may be written."""
-
-    def refuse(self, what, advice):
-        if what != "writing to a CPU tensor":
-            super().refuse(what, advice)
+from hangsafe.backends.cpu import array
 
 
 def record(step, on_gpu=False):
-    recorded = _StandIn()
+    recorded = recording.Recording()
     if on_gpu:
         recorded.note_gpu(object())
     recording.thread.recording = recorded
     try:
-        step()
+        # CPU tensors stand in for a GPU's here, so they may be written.
+        with mock.patch.object(array, "recording", SimpleNamespace(refuse=lambda *_: None)):
+            step()
     finally:
         recording.thread.recording = None
     return recorded
