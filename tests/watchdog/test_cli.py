@@ -90,3 +90,20 @@ def test_the_watcher_loads_no_array_library():
         "print(sorted({'numpy', 'cupy', 'hangsafe.diagnosis.text'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", source], text=True) == "['hangsafe.diagnosis.text']\n"
+
+
+@pytest.mark.parametrize(("redirection", "reason"), [(">/dev/full", "No space left on device"), (">&-", "closed")])
+def test_output_that_cannot_be_written_is_one_line(tmp_path, redirection, reason):
+    command = ["sh", "-c", f'"$@" {redirection}', "sh", *HANGSAFE, "top", f"--journal-dir={tmp_path}"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
+    assert (result.returncode, result.stderr.count("\n")) == (1, 1) and reason in result.stderr
+
+
+def test_a_file_that_is_not_json_is_called_that(capfd):
+    assert main(["show", __file__]) == 1
+    assert "it is not JSON" in capfd.readouterr().err
+
+
+def test_kill_after_without_kill_is_pointed_out(tmp_path):
+    job = run(tmp_path, "pass", watch=["--kill-after=5"])
+    assert job.returncode == 0 and "--on-hang kill" in job.stderr

@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shutil
 import subprocess
 import sys
 
@@ -24,19 +26,22 @@ def test_dump_diagnoses_and_changes_nothing(tmp_path):
         job.wait_for("ready")
         report = dump(job.process.pid)
         assert (report["verdict"], blamed_lines(report)) == ("stalled", {job.line("push_async")})
+        thread = next(tid for tid in os.listdir(f"/proc/{job.process.pid}/task") if int(tid) != job.process.pid)
+        assert dump(thread)["job"]["pid"] == job.process.pid
         job.send("\n\n")
         assert (job.wait(), job.stderr, job.reports) == (0, "", [])
     assert main(["dump", str(job.process.pid)]) == 1
 
 
 def test_on_report_gets_the_path_and_show_draws_the_cycle(tmp_path):
-    options = ["--on-hang=kill", "--report-dir=a $b; c", "--on-report=echo; cp -t ."]
+    options = ["--on-hang=kill", "--report-dir=a $b; c", "--on-report=echo; cp -t .\n"]
     job = run(tmp_path, DEADLOCK.replace('"stats"', '"<script>"'), watch=options)
     assert job.returncode == 124 and job.stdout.count("\n") == 1
     (report,) = tmp_path.glob("*.json")
     assert main(["show", str(report), "--html", str(report)]) == 2
     assert main(["show", str(report), "--html", str(tmp_path / "page.html")]) == 0
     page = (tmp_path / "page.html").read_text()
+    assert not re.search(r"0x[0-9a-f]+ (\[[^]]+\])</li>\s*<li[^>]*>0x[0-9a-f]+ \1", page)
     assert page.count('class="arrow fault"') == page.count("<rect") == 5
     assert "<script" not in page and "&lt;script&gt;" in page and "src=" not in page
     assert all(part in page for part in ("<code>batch.wait()</code>", "Timeline", "Stacks", "Environment"))
@@ -93,6 +98,55 @@ def test_the_pytest_plugin(tmp_path, options):
     job = run(tmp_path, source, command=command, env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
     assert job.returncode == 1
     assert ("hangsafe: DEADLOCK" in job.stdout and "taker" in job.stdout) == bool(options), job.stdout
+
+
+def test_pytest_timeouts_own_alarm_does_not_excuse_a_wait(tmp_path):
+    source = """
+    import queue
+    def test_hangs():
+        queue.Queue().get()
+    """
+    plugins = ["-p", "pytest_timeout", "-p", "hangsafe_watchdog.pytest_plugin"]
+    command = [sys.executable, "-m", "pytest", *plugins, "--timeout=6", "--hangsafe", "job.py"]
+    job = run(tmp_path, source, command=command, env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
+    assert re.search(r"hangsafe: STALLED in \S*job.py::test_hangs", job.stdout), job.stdout
+
+
+def test_top_does_not_call_an_overdue_wait_running(tmp_path):
+    env = {"HANGSAFE_JOURNAL_DIR": str(tmp_path / "journals"), "HANGSAFE_STALL_AFTER": "600"}
+    with Job(tmp_path, STALL, env=env) as job:
+        job.wait_for("ready")
+
+        def state(stall_after):
+            command = [*HANGSAFE, "top", f"--journal-dir={tmp_path}/journals", f"--stall-after={stall_after}"]
+            return re.search(r"job.py +(\w+)", subprocess.check_output(command, text=True, timeout=60))[1]
+
+        assert state(600) == "running"
+        job.until(lambda: state(6) in ("waiting", "stalled"), "the wait to be overdue")
+
+
+def test_the_summary_does_not_wait_for_a_slow_py_spy(tmp_path):
+    stuck = tmp_path / "py-spy"
+    stuck.write_text("#!/bin/sh\nexec sleep 30\n")
+    stuck.chmod(0o700)
+    watcher = (
+        f"import sys; from hangsafe_watchdog import cli, stacks; stacks.find_py_spy = lambda: {str(stuck)!r}; "
+        "sys.exit(cli.main())"
+    )
+    command = [sys.executable, "-c", watcher, "run", "--on-hang=report", "--", sys.executable, "job.py"]
+    with Job(tmp_path, DEADLOCK, command=command) as job:
+        job.send()
+        job.until(lambda: 'MainThread is deadlocked waiting for var "batch"' in job.stderr, "the summary")
+        assert "DEADLOCK in" not in job.stderr
+        job.until(lambda: "DEADLOCK in" in job.stderr, "the report")
+
+
+def test_doctor_finds_a_journal_directory_without_room(tmp_path, monkeypatch):
+    usage = shutil.disk_usage(tmp_path)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=1 << 20))
+    monkeypatch.setattr(host, "check_ptrace", lambda: None)
+    findings = list(host.check({"HANGSAFE_JOURNAL_DIR": str(tmp_path / "not yet made")}))[1:]
+    assert [each.level for each in findings if each.subject == "journals"] == ["problem"]
 
 
 def test_doctor_gives_each_finding_its_fix(monkeypatch, capfd):

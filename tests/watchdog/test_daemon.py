@@ -6,6 +6,7 @@ import re
 import signal
 import socket
 import subprocess
+import urllib.request
 
 import pytest
 
@@ -34,6 +35,10 @@ def test_a_job_that_began_earlier_outlives_one_daemon_and_is_found_by_the_next(t
             index = second.get("/")[1]
             pages = [second.get(f"/{link}")[1] for link in re.findall(r'href="((?:job|incident)\?id=\w+)"', index)]
             assert len(pages) == 2
+            assert "state is-running" not in pages[0] and "<code>done()</code>" in pages[1]
+            head = urllib.request.Request(f"http://127.0.0.1:{second.port}/healthz", method="HEAD")
+            with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(head, timeout=60) as response:
+                assert (response.status, response.read()) == (200, b"")
             for page in [index, *pages]:
                 assert "&lt;b&gt;" in page and r"\n<b>" not in page and "var &#34;batch&#34;" in page
 

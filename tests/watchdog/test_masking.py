@@ -15,6 +15,8 @@ from hangsafe_watchdog.masking import masked_command, masked_variables
         ("train.py 'https://h/x?a=1&sig=hunter2&b=2'", "train.py 'https://h/x?a=1&sig=***&b=2'"),
         ("sh -c 'env TOKEN=hunter2 run --secret \"a b\" -v'", "sh -c 'env TOKEN=*** run --secret *** -v'"),
         ("""train.py '{"token": "hunter2", "lr": 1}'""", """train.py '{"token": ***, "lr": 1}'"""),
+        ("train.py --wandbKey=hunter2 --dbPass x --keyId x", "train.py --wandbKey=*** --dbPass *** --keyId ***"),
+        ("train.py --dataPath d --numKeypoints 9", "train.py --dataPath d --numKeypoints 9"),
         ("train.py hf_" + "a" * 30, "train.py ***"),
         ("train.py --login from-the-environment", "train.py --login ***"),
         ("train.py --tokenizer gpt2 --max-tokens 9 --monkey 1", "train.py --tokenizer gpt2 --max-tokens 9 --monkey 1"),

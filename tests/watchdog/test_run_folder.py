@@ -1,4 +1,5 @@
 import os
+import shutil
 
 from hangsafe_watchdog.run_folder import LOCK_NAME, RunFolder
 
@@ -16,3 +17,11 @@ def test_only_the_folders_of_dead_watchers_are_swept(tmp_path):
     assert set(tmp_path.iterdir()) == {living.path, unrelated}
     assert os.listdir(unrelated) == ["1-1-1.journal"]
     living.close()
+
+
+def test_a_full_journal_directory_is_passed_over(tmp_path, monkeypatch, capfd):
+    usage = shutil.disk_usage(tmp_path)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=1 << 20))
+    folder = RunFolder(str(tmp_path))
+    folder.close()
+    assert tmp_path not in folder.path.parents and "under 4 MB free" in capfd.readouterr().err

@@ -7,7 +7,7 @@ import termios
 
 import pytest
 
-from tests.jobs import Job, run
+from tests.jobs import HANGSAFE, Job, run
 
 # Blocked signals are taken one at a time, so that two in a row cannot merge as they would in a handler.
 SIGNAL_LOG = """
@@ -85,3 +85,12 @@ def test_no_journal_is_left(tmp_path):
     job = run(tmp_path, source, watch=[], env={"HANGSAFE_JOURNAL_DIR": str(tmp_path / "journals")})
     assert job.returncode == 0
     assert list((tmp_path / "journals").iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "exit_code"), [("a", 'exit "$1"', 7), ("a.py", "import os", 126), ("a", "\0", 126)]
+)
+def test_a_script_with_no_interpreter_line_goes_to_sh(tmp_path, name, text, exit_code):
+    (script := tmp_path / name).write_text(text)
+    script.chmod(0o700)
+    assert run(tmp_path, "", command=[*HANGSAFE, "run", "--", str(script), "7"]).returncode == exit_code

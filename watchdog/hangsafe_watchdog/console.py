@@ -33,11 +33,15 @@ def say(message: str) -> None:
 
 def put(text: str) -> None:
     """A command's own output."""
+    if sys.stdout is None:
+        raise UserError("cannot write the output: stdout is closed", exit_code=1)
     try:
         sys.stdout.buffer.write(f"{text}\n".encode(sys.stdout.encoding, "replace"))
         sys.stdout.buffer.flush()
-    except BrokenPipeError:  # `| head` has had enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python would try again as it exits
+        if not isinstance(error, BrokenPipeError):  # `| head` has had enough
+            raise UserError(f"cannot write the output: {error.strerror}", exit_code=1) from None
 
 
 def _write(text: str) -> None:

@@ -53,12 +53,18 @@ class JobStatus:
     open: set[tuple[str, str]]  # (verdict, cause) of each open incident
     ever: set[tuple[str, str]]  # the same, with those that have cleared
     has_root: bool  # `pid` lives, whether it has a journal or not
+    stall_after: float
     facts: dict[str, object] = field(default_factory=dict)
 
     @property
     def state(self) -> str:
         states = {verdict for verdict, _ in self.open} | {process.state for process in self.processes}
-        for state in "deadlock", "stalled", "stopped", "slow", "running":
+        ages = [
+            age for each in self.processes if each.state == "running" for age in each.status["oldest_waits"].values()
+        ]
+        if max(ages, default=0.0) > self.stall_after:
+            states.add("waiting")  # with no verdict: the wait is expected, or has not been watched for long enough
+        for state in "deadlock", "stalled", "stopped", "slow", "waiting", "running":
             if state in states:
                 return state
         if self.has_root:
@@ -122,9 +128,17 @@ class JobWatch:
         job = self.job
         processes = [ProcessStatus(each.label, each.state, each.path, each.status) for each in self.journals]
         now_open = {(each.verdict, each.cause) for each in self._open.values()}
-        has_root = not job.discovered
         return JobStatus(
-            self._id, job.name, job.process.pid, job.uid, processes, now_open, {*self._ever}, has_root, self._facts
+            id=self._id,
+            name=job.name,
+            pid=job.process.pid,
+            uid=job.uid,
+            processes=processes,
+            open=now_open,
+            ever={*self._ever},
+            has_root=not job.discovered,
+            stall_after=job.stall_after,
+            facts=self._facts,
         )
 
     def graph(self) -> Graph:

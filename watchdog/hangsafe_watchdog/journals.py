@@ -6,6 +6,7 @@ import contextlib
 import fcntl
 import glob
 import os
+import shutil
 import stat
 import time
 from collections.abc import Iterable, Iterator
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 # How long the journal of a process that died without exiting is kept, for its peers' waits and for a scrape to see.
 KEEP_DEAD_S = 60.0
+ROOM_FOR_JOURNALS = 4 << 20  # a job's own, and one frozen incident
 # The watchdog thread beats whatever the job is doing, so a silence means that the whole process is not running.
 _SILENCE_WORTH_A_CHECK_S = 0.2
 _SILENCE_OF_A_STOP_S = 5.0
@@ -195,6 +197,12 @@ def is_alive(path: Path) -> bool:
             return reader.status()["alive"]
     except (OSError, ValueError):
         return False
+
+
+def has_room(folder: Path) -> bool:
+    """The folder need not exist yet."""
+    usage = shutil.disk_usage(next(path for path in [folder, *folder.parents] if os.path.exists(path)))
+    return usage.free >= ROOM_FOR_JOURNALS or not usage.total  # a tmpfs with no limit gives no size
 
 
 def has_owner(path: Path) -> bool:

@@ -6,9 +6,10 @@ import re
 
 MASK = "***"
 
+_WORD_EDGE = r"(?:(?<![a-z])|(?![a-z])|(?-i:(?<=[a-z])(?=[A-Z])))"  # in snake_case, kebab-case or camelCase
 _SECRET_NAME = re.compile(
     r"token(?!s|i[sz]er)|secret|passw|passphrase|credential|cookie|signature|private|apikey|accesskey|auth(?!or(?!iz))"
-    r"|(?<![a-z])(keys?|pass|pwd|pat|sig|dsn|jwt|webhook)(?![a-z])",
+    rf"|{_WORD_EDGE}(keys?|pass|pwd|pat|sig|dsn|jwt|webhook){_WORD_EDGE}",
     re.IGNORECASE,
 )
 _VALUE = r"""("[^"]*"|'[^']*'|[^\s&;,]+)"""

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import argparse
 import os
+import re
 from pathlib import Path
 
 from hangsafe import settings
 
+from . import procfs
 from .console import UserError
 
 _OPTIONS = {
@@ -57,6 +59,15 @@ def token_from(arguments: argparse.Namespace, given: settings.Settings) -> str |
     if len(token.splitlines()) != 1:
         raise UserError(f"{arguments.token_file} must hold the token, on one line")
     return token
+
+
+def process_from(pid: int) -> procfs.Process:
+    """A thread's id, as htop and reports show them, stands for its process: /proc answers to both."""
+    leader = re.search(r"^Tgid:\s*(\d+)", procfs.read(pid, "status"), re.MULTILINE)
+    found = procfs.Process.find(int(leader[1]) if leader else pid)
+    if (process := found and found.now()) is None:
+        raise UserError(f"there is no process with pid {pid}", exit_code=1)
+    return process
 
 
 def chosen(arguments: argparse.Namespace, *fields: str) -> dict[str, str]:

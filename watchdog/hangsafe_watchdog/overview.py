@@ -11,7 +11,7 @@ from .job_watch import JobStatus, ProcessStatus
 from .owners import user_name
 from .timeline import graph_of, waits_in
 
-_URGENCY = ["deadlock", "stalled", "killed", "stopped", "slow", "running", "exited"]
+_URGENCY = ["deadlock", "stalled", "killed", "stopped", "slow", "waiting", "running", "exited"]
 _MAX_WAITS = 8
 
 
@@ -59,7 +59,7 @@ def process_rows(job: JobStatus) -> list[Row]:
             name=each.status["role"],
             pid=each.label,
             user="",
-            state=each.state,
+            state="alive" if each.state == "running" else each.state,  # "running" would belie a hung job's verdict
             cause="",
             processes=1,
             steps=each.status["steps"],

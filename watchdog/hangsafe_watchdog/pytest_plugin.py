@@ -43,11 +43,11 @@ class _Diagnoser:
         self._diagnosis = ""
 
     @pytest.hookimpl(hookwrapper=True, optionalhook=True)
-    def pytest_timeout_set_timer(self, settings: Any) -> Generator[None, Any, None]:
+    def pytest_timeout_set_timer(self, item: pytest.Item, settings: Any) -> Generator[None, Any, None]:
         seconds = min(settings.timeout / 3, _LONGEST_WATCH_S)
         exits = settings.method == "thread" or threading.current_thread() is not threading.main_thread()
         self._diagnosis = ""
-        self._timer = threading.Timer(settings.timeout - 2 * seconds, self._diagnose, (seconds, exits))
+        self._timer = threading.Timer(settings.timeout - 2 * seconds, self._diagnose, (item.nodeid, seconds, exits))
         self._timer.name, self._timer.daemon = "hangsafe-diagnoser", True
         self._timer.start()
         yield
@@ -72,12 +72,12 @@ class _Diagnoser:
         else:
             report.longrepr = f"{report.longrepr}\n\n{diagnosis}"
 
-    def _diagnose(self, seconds: float, exits: bool) -> None:
+    def _diagnose(self, test: str, seconds: float, exits: bool) -> None:
         from hangsafe import _native
 
         # Inside a wait, so that this thread's work is not taken for the test's progress.
         with _native.Wait("diagnosis", provable=False, idle=True):
-            diagnosis = _diagnosis(seconds)
+            diagnosis = _diagnosis(test, seconds, timed_by_alarm=not exits)
         timer = self._timer
         if timer is threading.current_thread():
             self._diagnosis = diagnosis
@@ -85,7 +85,7 @@ class _Diagnoser:
                 print(f"\n{diagnosis}", file=sys.stderr, flush=True)  # pytest-timeout prints what was captured
 
 
-def _diagnosis(seconds: float) -> str:
+def _diagnosis(test: str, seconds: float, timed_by_alarm: bool) -> str:
     from hangsafe import settings
     from hangsafe.diagnosis.text import brief
 
@@ -96,4 +96,5 @@ def _diagnosis(seconds: float) -> str:
     process = Process.find(os.getpid())
     assert process is not None
     job = tree_job(process, settings.load({"HANGSAFE_STALL_AFTER": str(seconds / 3)}), owned=False)
-    return brief(diagnose_own(job, seconds))
+    job.name = test
+    return brief(diagnose_own(job, seconds, alarms_excuse=not timed_by_alarm))

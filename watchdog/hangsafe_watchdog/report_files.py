@@ -97,5 +97,7 @@ def read_untrusted(path: Path) -> tuple[Report, int]:
 def decoded(data: bytes) -> Report:
     try:
         return Report.from_json(json.loads(data))
+    except (json.JSONDecodeError, UnicodeDecodeError) as error:
+        raise ValueError(f"it is not JSON, or is cut short ({error})") from None
     except RecursionError:
         raise ValueError("it is nested too deeply") from None

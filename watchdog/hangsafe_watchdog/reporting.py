@@ -105,7 +105,7 @@ def run_on_report(command: str, path: Path) -> None:
     try:
         pid = os.posix_spawn(
             "/bin/sh",
-            ["sh", "-c", f'{command} "$@"', "sh", str(path)],
+            ["sh", "-c", f'{command.rstrip()} "$@"', "sh", str(path)],
             os.environ,
             file_actions=[(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0), (os.POSIX_SPAWN_DUP2, 2, 1)],
             setsid=True,

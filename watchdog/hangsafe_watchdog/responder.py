@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,8 @@ from .environment import environment_of
 from .incidents import IncidentLog, notify_daemon
 from .jobs import Job
 from .journals import Journal, Journals
+
+STACKS_PATIENCE_S = 2.0
 
 
 class Responder:
@@ -43,7 +46,8 @@ class Responder:
     def report(self, hang: Hang, over: bool) -> None:
         if self._job.owned and self.is_ours(hang):
             try:
-                report = reporting.complete(hang, self._job, self._journals, self._sources, over)
+                with self._summary_if_late(hang):
+                    report = reporting.complete(hang, self._job, self._journals, self._sources, over)
             except Exception as error:  # the verdict is worth more than the stacks
                 report = reporting.sighting(hang, self._job, self._journals)
                 report.notes.append(f"there are no stacks, because of an internal error: {error!r}.")
@@ -103,6 +107,22 @@ class Responder:
             path = self._unannounced.pop(0)
             if command := self._job.settings.on_report:
                 reporting.run_on_report(command, path)
+
+    @contextlib.contextmanager
+    def _summary_if_late(self, hang: Hang) -> Iterator[None]:
+        """py-spy and NVML can take all of their deadlines, and the verdict needs neither."""
+        if hang.verdict == "slow":
+            yield
+            return
+        with reporting.quoting(self._job, self._journals, self._job.process):
+            summary = explain(hang)[0]
+        timer = threading.Timer(STACKS_PATIENCE_S, say, [f"{self._job.name}: {summary} The report awaits its stacks."])
+        timer.daemon = True
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
 
     def _publish(self, report: Report) -> None:
         self._log.add(report, self._job.uid)

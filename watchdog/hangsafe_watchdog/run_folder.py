@@ -17,7 +17,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from .console import UserError, say
-from .journals import KEEP_DEAD_S, is_alive, remove_journal, unlink
+from .journals import KEEP_DEAD_S, ROOM_FOR_JOURNALS, has_room, is_alive, remove_journal, unlink
 from .locks import flock, is_locked, try_lock
 
 PREFIX = "run-"
@@ -92,6 +92,9 @@ def _join(parent: Path, key: str | None) -> tuple[Path, int]:
     for folder in parent.glob(f"{PREFIX}*"):
         if _is_ours(folder):
             remove_if_abandoned(folder, folder)
+    # A job with no journal can be neither reported nor killed at its deadlock. Ranks must agree on one folder, though.
+    if key is None and not has_room(parent):
+        raise OSError(f"it has under {ROOM_FOR_JOURNALS >> 20} MB free")
     if key is None:
         return _enter(Path(tempfile.mkdtemp(prefix=f"{PREFIX}{os.getpid()}-", dir=parent)))
     folder = parent / f"{SHARED_PREFIX}{os.geteuid()}-{key}"

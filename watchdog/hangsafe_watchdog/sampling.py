@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import time
 
+from hangsafe.agent import marks
 from hangsafe.diagnosis import report as model
 from hangsafe.diagnosis.describe import timestamp
+from hangsafe.diagnosis.graph import Graph
 from hangsafe.diagnosis.hang import Hang
 from hangsafe.diagnosis.vocabulary import duration, label
 
@@ -19,9 +21,23 @@ from .timeline import waits_in
 _ORDER = ["deadlock", "stalled", "slow"]
 
 
-def observe(job: Job, seconds: float) -> tuple[JobWatch, Hang | None]:
+class _NoAlarms:
+    """A pending alarm excuses a wait, since its handler may end it. A test's timeout is no such excuse."""
+
+    def oldest_wait(self) -> float:
+        return 0.0
+
+    def add_to(self, graph: Graph) -> None:
+        for node in graph.nodes.values():
+            if node.data.get("detail") == marks.mark(marks.ALARM):
+                node.data["detail"] = marks.mark(marks.OPEN)
+
+
+def observe(job: Job, seconds: float, alarms_excuse: bool = True) -> tuple[JobWatch, Hang | None]:
     """The gravest hang that shows within `seconds`."""
     watch = JobWatch(job, IncidentLog())
+    if not alarms_excuse:
+        watch.sources.insert(1, _NoAlarms())  # between the journals' nodes and the sources that interpret them
     deadline = 0.0
     while True:
         watch.journals.refresh(job.journal_paths())
@@ -47,9 +63,9 @@ def diagnose(job: Job) -> model.Report:
     return report
 
 
-def diagnose_own(job: Job, seconds: float) -> model.Report:
+def diagnose_own(job: Job, seconds: float, alarms_excuse: bool) -> model.Report:
     """The same for the calling process. It is quick, because it takes no stacks."""
-    watch, hang = observe(job, seconds)
+    watch, hang = observe(job, seconds, alarms_excuse)
     if hang is None:
         summary = "Nothing was seen to be stuck." + (_longest_wait(watch) or " No thread was in a wait.")
         return model.Report("running", summary, model.Cause("none"), timestamp())

@@ -12,6 +12,7 @@ import errno
 import os
 import resource
 import select
+import shutil
 import signal
 import subprocess
 import sys
@@ -39,9 +40,7 @@ class Supervisor:
 
     def start(self, command: list[str], variables: dict[str, str]) -> Process:
         try:
-            # Python ignores these two signals for itself, and a child would inherit that.
-            defaults = [signal.SIGPIPE, signal.SIGXFSZ]
-            pid = os.posix_spawnp(command[0], command, variables, setsigmask=self._original_mask, setsigdef=defaults)
+            pid = self._spawn(command, variables)
         except OSError as error:
             exit_code = 127 if error.errno == errno.ENOENT else 126  # as a shell has it
             advice = f"; did you mean `python {command[0]}`?" if command[0].endswith(".py") else ""
@@ -71,6 +70,18 @@ class Supervisor:
         if self._witness:
             self._witness.close()
 
+    def _spawn(self, command: list[str], variables: dict[str, str]) -> int:
+        # Python ignores these two signals for itself, and a child would inherit that.
+        defaults = [signal.SIGPIPE, signal.SIGXFSZ]
+        try:
+            return os.posix_spawnp(command[0], command, variables, setsigmask=self._original_mask, setsigdef=defaults)
+        except OSError as error:
+            script = shutil.which(command[0]) if error.errno == errno.ENOEXEC else None
+            if script is None or not _may_be_a_shell_script(script):
+                raise
+        # Shells, `env` and `git bisect run` all give a script with no #! line to sh.
+        return self._spawn(["/bin/sh", "--", script, *command[1:]], variables)
+
     def _relay_signals(self, witness: _GroupWitness) -> None:
         while True:
             number = signal.sigwait({*_FORWARDED, signal.SIGCHLD})
@@ -86,6 +97,11 @@ class Supervisor:
         with contextlib.suppress(ProcessLookupError):
             return self._child is not None and os.getpgid(self._child.pid) == os.getpgrp()
         return False
+
+
+def _may_be_a_shell_script(path: str) -> bool:
+    with open(path, "rb") as file:
+        return not path.endswith(".py") and b"\0" not in file.readline(256)
 
 
 def exit_like(exit_code: int) -> int:

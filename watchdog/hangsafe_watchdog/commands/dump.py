@@ -9,9 +9,8 @@ from hangsafe.diagnosis.text import full
 
 from .. import report_files
 from ..console import UserError, put
-from ..options import settings_from
+from ..options import process_from, settings_from
 from ..owners import user_name
-from ..procfs import Process
 from ..sampling import diagnose
 from ..trees import tree_job
 
@@ -26,9 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     settings = settings_from(arguments)
-    found = Process.find(arguments.pid)
-    if (process := found and found.now()) is None:
-        raise UserError(f"there is no process with pid {arguments.pid}", exit_code=1)
+    process = process_from(arguments.pid)
     job = tree_job(process, settings, owned=False)
     if os.geteuid() not in (0, job.uid):
         raise UserError(

@@ -42,6 +42,8 @@ def main(arguments: argparse.Namespace) -> int:
         raise UserError("no command to run; try `hangsafe run -- python train.py`")
     if settings.restarts and settings.on_hang != "kill":
         raise UserError("--restarts starts a job again after it was killed for a hang, so it needs --on-hang kill")
+    if arguments.kill_after and arguments.on_hang is None and settings.on_hang != "kill":
+        say("--kill-after does nothing without --on-hang kill, so a stalled job will run on")
     token = token_from(arguments, settings)
 
     with (

@@ -37,7 +37,7 @@ def main(arguments: argparse.Namespace) -> int:
     settings = settings_from(arguments)
     view = _View(Discovery(settings, chosen(arguments, "stall_after"), passive=True), Watcher(settings, paced=True))
     with contextlib.closing(view.watcher):
-        if not arguments.once and sys.stdout.isatty() and sys.stdin.isatty() and _live(view):
+        if not arguments.once and os.isatty(0) and os.isatty(1) and _live(view):
             return 0
         for _ in range(5):  # a deadlock's proof takes two looks, and a rate some time
             view.look()

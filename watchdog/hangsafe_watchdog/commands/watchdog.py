@@ -13,12 +13,11 @@ from pathlib import Path
 from hangsafe.settings import Settings
 
 from .. import peers
-from ..console import UserError, say
+from ..console import say
 from ..discovery import Discovery
 from ..doctor.host import why_unwritable
 from ..jobs import Job
-from ..options import add_options, add_server_options, chosen, settings_from, token_from
-from ..procfs import Process
+from ..options import add_options, add_server_options, chosen, process_from, settings_from, token_from
 from ..server import serve
 from ..trees import OWN_SETTINGS, NamedJobs
 from ..watcher import Watcher
@@ -46,7 +45,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     settings, overruled = settings_from(arguments), chosen(arguments, *OWN_SETTINGS)
     token = token_from(arguments, settings)
-    named = NamedJobs([_running(pid) for pid in arguments.pid], arguments.match, settings, overruled)
+    named = NamedJobs([process_from(pid) for pid in arguments.pid], arguments.match, settings, overruled)
     _prepare(settings)
 
     stop: list[int] = []
@@ -90,12 +89,6 @@ def _prepare(settings: Settings) -> None:
     # The report directory is made at the first report, but now is when someone is there to read of trouble.
     if problem := why_unwritable(Path(settings.report_dir)):
         say(f"cannot write into {settings.report_dir}: {problem}. Reports will only be printed. Set --report-dir.")
-
-
-def _running(pid: int) -> Process:
-    if (process := Process.find(pid)) is None or not process.now():
-        raise UserError(f"there is no process with pid {pid}", exit_code=1)
-    return process
 
 
 def _pattern(text: str) -> re.Pattern[str]:

@@ -13,11 +13,11 @@ from pathlib import Path
 from hangsafe import settings
 
 from .. import stacks
+from ..journals import ROOM_FOR_JOURNALS, has_room
 from ..procfs import Process
 from . import Finding
 
 _MB = 1 << 20
-_ROOM_FOR_JOURNALS = 4 * _MB
 _ROOM_FOR_BATCHES = 1024 * _MB
 
 # A variable, the values that are risky (None for any but 0), and why.
@@ -72,7 +72,7 @@ def check_shared_memory(path: Path) -> Finding:
     except OSError as error:
         return Finding("problem", str(path), error.strerror or str(error), fix)
     room = f"{usage.free // _MB:,} of {usage.total // _MB:,} MB free"
-    if usage.free < _ROOM_FOR_JOURNALS:
+    if usage.free < ROOM_FOR_JOURNALS:
         return Finding("problem", str(path), f"{room}, and each job's journal needs 2 MB", fix)
     if usage.free < _ROOM_FOR_BATCHES:
         return Finding("warning", str(path), f"{room}: enough for journals, but loaders and NCCL can run out", fix)
@@ -85,6 +85,9 @@ def _check_folder(subject: str, folder: Path, variable: str) -> Finding:
         return Finding("problem", subject, f"cannot write into {folder}: {problem}", fix)
     if subject == "journals" and folder.exists() and folder.stat().st_uid not in (0, os.geteuid()):
         return Finding("problem", subject, f"{folder} belongs to another user", fix)
+    if subject == "journals" and not has_room(folder):
+        fix = f"make room there, or set {variable} to another folder"
+        return Finding("problem", subject, f"{folder} has under {ROOM_FOR_JOURNALS // _MB} MB free", fix)
     return Finding("ok", subject, str(folder))
 
 

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import re
 import shlex
 from pathlib import Path
 
 import jinja2
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
-from hangsafe.diagnosis.report import Report
+from hangsafe.diagnosis.report import Frame, Report
 from hangsafe.diagnosis.sites import Site
 from hangsafe.diagnosis.text import printable
 from hangsafe.diagnosis.vocabulary import duration
@@ -40,6 +42,19 @@ def render(template: str, **values: object) -> str:
     return _environment().get_template(template).render(values)
 
 
+def _with_code_spans(text: str) -> Markup:
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(printable(text)))))
+
+
+def _folded(frames: list[Frame]) -> list[Frame]:
+    """A library without symbols gives runs of bare addresses, which would bury the lines that can be read."""
+    kept: list[Frame] = []
+    for (bare, file), run in itertools.groupby(frames, lambda each: (each.function.startswith("0x"), each.file)):
+        group = list(run)
+        kept += [Frame(f"{len(group)} frames with no symbols", file, 0, native=True)] if bare and group[1:] else group
+    return kept
+
+
 @functools.cache
 def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
@@ -51,6 +66,8 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.filters["duration"] = duration
+    environment.filters["prose"] = _with_code_spans
+    environment.filters["folded"] = _folded
     environment.filters["words"] = lambda words: shlex.join(map(str, words))
     environment.tests["users"] = lambda frame: Site(frame.file, frame.line, frame.function).is_users
     return environment
