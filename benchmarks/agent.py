@@ -25,6 +25,7 @@ for kind in ("Lock", "RLock"):
 """
 LOCK_ROWS = ["with Lock", "Lock.acquire + release", "with RLock", "RLock.acquire + release"]
 
+PAIRS_OF_JOBS = 16
 LOOP = """
 import os, time, torch
 torch.set_num_threads(1)
@@ -37,14 +38,19 @@ model = torch.nn.Sequential(
 )
 optimizer = torch.optim.SGD(model.parameters(), 0.01)
 batches = (batch for _ in iter(int, 1) for batch in loader)
+next(batches)
+os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})  # cores differ in speed; the workers keep them all
 while os.read(0, 1):
-    began = time.process_time()
+    began, computing = time.process_time(), 0
     for _ in range(4):
         images, labels = next(batches)
         optimizer.zero_grad()
+        computing -= time.thread_time()
         torch.nn.functional.cross_entropy(model(images), labels).backward()
+        computing += time.thread_time()
         optimizer.step()
-    print((time.process_time() - began) / 4, flush=True)
+    step = (time.process_time() - began) / 4
+    print(step, step - computing / 4, flush=True)
 """
 
 
@@ -72,31 +78,41 @@ def start(plain: dict[str, str], watched: dict[str, str]) -> None:
 
 
 def loop(plain: dict[str, str], watched: dict[str, str]) -> None:
-    """Both jobs stay up and take turns of four steps, so that each pair of turns meets the same load."""
+    """Two jobs stay up and take turns of four steps, so that each pair of turns meets the same load.
 
-    def turn(job: subprocess.Popen[bytes]) -> float:
+    Two runs of one job differ by a percent or two, with the layout of their memory, so this takes many pairs of jobs.
+    """
+
+    def turn(job: subprocess.Popen[bytes]) -> list[float]:
+        """The time of a step, and of its part outside the forward and backward passes, which is where waits are."""
         assert job.stdin and job.stdout
         job.stdin.write(b".")
         job.stdin.flush()
-        return float(job.stdout.readline())
+        return list(map(float, job.stdout.readline().split()))
 
     def launch(env: dict[str, str]) -> subprocess.Popen[bytes]:
         # Otherwise it is down to the heap's layout whether each step pays for fresh pages.
         env = {**env, "MALLOC_TRIM_THRESHOLD_": str(1 << 30), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
         return subprocess.Popen([sys.executable, "-c", LOOP], env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
-    with launch(plain) as first, launch(watched) as second:
-        pairs = [(turn(first), turn(second)) for _ in range(205)][5:]
-    ratios = [after / before - 1 for before, after in pairs]
-    low, middle, high = statistics.quantiles(ratios)
-    error = (high - low) / len(ratios) ** 0.5
-    step = statistics.median(before for before, _ in pairs) * 1e3
-    print(f"a step of {step:.1f} ms: watched is {middle:+.2%} (standard error {error:.2%})")
+    costs, steps = [], []
+    for number in range(PAIRS_OF_JOBS):
+        order = 1 if number % 2 else -1
+        envs = [plain, watched][::order]
+        with launch(envs[0]) as first, launch(envs[1]) as second:
+            pairs = [(turn(first), turn(second))[::order] for _ in range(45)][5:]
+        costs.append([statistics.median((after[i] - before[i]) / before[0] for before, after in pairs) for i in (0, 1)])
+        steps += [before[0] for before, _ in pairs]
+    print(f"a step of {statistics.median(steps) * 1e3:.1f} ms, and what watching adds to it:")
+    for name, shares in zip(("in all", "outside forward and backward"), zip(*costs, strict=True), strict=True):
+        error = statistics.stdev(shares) / len(shares) ** 0.5
+        print(f"  {name}: {statistics.mean(shares):+.2%} (standard error {error:.2%})")
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
         plain = {name: value for name, value in os.environ.items() if not name.startswith("HANGSAFE_")}
+        plain.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode, and a checkout needs it too
         watched = job_variables({**plain, "HANGSAFE_JOURNAL_DIR": folder, "HANGSAFE_WATCHER": f"{folder}/watcher.lock"})
         for name in sys.argv[1:] or ["lock", "start", "loop"]:
             {"lock": lock, "start": start, "loop": loop}[name](plain, watched)

@@ -2,6 +2,8 @@
 
 #include <pthread.h>
 
+#include "bindings/raw_frames.h"
+
 namespace hangsafe::agent {
 namespace {
 
@@ -12,6 +14,7 @@ constexpr double kRetryWithin = 1;
 constexpr double kWorkShare = 0.01;  // Of a timed wait's length, spent computing before the next try.
 constexpr double kLeastWork = 0.001;
 constexpr double kFirstRefresh = 0.25;  // As FIRST_REFRESH_S in agent/enders.py.
+constexpr double kLongestIdleSlice = 0.25;
 
 PyObject* describer = nullptr;
 double refresh_every = 1;
@@ -28,10 +31,24 @@ thread_local bool describing = false;
 thread_local double expired_at = -kRetryWithin;
 thread_local double cpu_at_expiry = 0;
 
+// The code in which this thread last waited for work, and got some. It is only compared, so it may be gone.
+thread_local const PyCodeObject* idled_in = nullptr;
+
 double seconds_of(clockid_t clock) {
   timespec time;
   clock_gettime(clock, &time);
   return time.tv_sec + time.tv_nsec * 1e-9;
+}
+
+const PyCodeObject* calling_code() {
+  bindings::Frame* frame = bindings::innermost(PyThreadState_Get());
+  return frame ? bindings::position_of(frame).code : nullptr;
+}
+
+// A helper that is handed work at every step would otherwise be woken and described at every step.
+double first_slice() {
+  const bool waits_for_work_again = idled_in && idled_in == calling_code();
+  return waits_for_work_again ? std::clamp(refresh_every / 2, kFirstSlice, kLongestIdleSlice) : kFirstSlice;
 }
 
 bool is_finalizing() {
@@ -81,6 +98,7 @@ class Showing {
   }
 
   bool woken() const { return blocked_.woken; }
+  bool is_idle() const { return blocked_.wait->is_idle(); }
   void expire() { blocked_.wait->expire(); }
 
  private:
@@ -97,13 +115,14 @@ class SlowPath {
     const bool retry = timeout_ > kFirstSlice && began_ - expired_at < kRetryWithin;
     if (retry) {
       worked_ = seconds_of(CLOCK_THREAD_CPUTIME_ID) - cpu_at_expiry > std::max(timeout_ * kWorkShare, kLeastWork);
-    } else if (const Outcome outcome = slice(kFirstSlice); outcome != Outcome::timed_out || is_over()) {
+    } else if (const Outcome outcome = slice(first_slice()); outcome != Outcome::timed_out || is_over()) {
       journal::Thread* thread = journal::Thread::current_if_known();
       if (thread && outcome == Outcome::done) thread->count_progress();
       return outcome;
     }
     std::optional<Outcome> outcome;
     while (!outcome) outcome = run_described();
+    idled_in = idle_ && *outcome == Outcome::done ? calling_code() : nullptr;
     expired_at = *outcome == Outcome::timed_out ? seconds_of(CLOCK_MONOTONIC) : -kRetryWithin;
     if (*outcome == Outcome::timed_out) cpu_at_expiry = seconds_of(CLOCK_THREAD_CPUTIME_ID);
     return *outcome;
@@ -136,6 +155,7 @@ class SlowPath {
     } catch (const std::exception&) {  // The lock's caller must not see the recorder fail.
       return slice(kForever);
     }
+    idle_ = showing->is_idle();
     for (double seconds = std::min(refresh_every, kFirstRefresh);; seconds = refresh_every) {
       if (bindings::parked_at_exit(PyErr_CheckSignals)) return Outcome::raised;
       const Outcome outcome = slice(seconds);
@@ -156,6 +176,7 @@ class SlowPath {
   double began_;
   bool last_slice_ = false;
   bool worked_ = false;
+  bool idle_ = false;
 };
 
 }  // namespace

@@ -47,6 +47,7 @@ class RecordedWait {
   void wake();
   bool block();
   void expire();
+  bool is_idle() const { return spec_.flags & journal::kIdle; }
 
  private:
   bool is_on_this_thread() const;

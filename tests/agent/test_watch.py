@@ -42,6 +42,23 @@ def test_a_users_lock_joins_the_engines_graph(tmp_path):
     assert {job.line("in the op"), job.line("var.wait()")} <= set(map(int, lines))
 
 
+def test_a_helper_that_comes_back_for_work_is_still_recorded(tmp_path):
+    source = """
+import queue
+hs.watch()
+work, done = queue.Queue(), queue.SimpleQueue()
+def helper():
+    while True:
+        done.put(work.get())
+threading.Thread(target=helper, daemon=True).start()
+for item in range(3):
+    once_waiting("queue")
+    work.put(item)
+    print(done.get())
+"""
+    assert run(tmp_path, SETUP + source).stdout.split() == ["0", "1", "2"]
+
+
 def test_a_lock_that_another_thread_may_release_proves_nothing(tmp_path):
     source = """
 hs.watch()
