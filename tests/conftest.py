@@ -3,6 +3,7 @@
 import fcntl
 import os
 import shutil
+import signal
 import tempfile
 from pathlib import Path
 
@@ -11,6 +12,8 @@ import pytest
 
 def pytest_configure(config):
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # BLAS threads spin, which slows small tests on a busy machine
+    # A shell starts a background command with Ctrl-C ignored, which the tests' jobs would inherit.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     # Set before anything starts the engine, and inherited by the jobs that tests launch. A GPU can write its markers
     # only into a journal that is in memory.
     scratch = Path(tempfile.mkdtemp(prefix="hangsafe-tests-", dir="/dev/shm"))
