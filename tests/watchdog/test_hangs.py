@@ -86,6 +86,25 @@ def test_a_stalled_var_wait_is_reported_counted_and_cleared(tmp_path):
         assert (job.wait(), len(job.hangs)) == (0, 1)
 
 
+@pytest.mark.parametrize("watch", [[QUICK], None], ids=["under run", "reporting for itself"])
+def test_being_watched_is_not_progress(tmp_path, watch):
+    idle_threads = """
+    for _ in range(100):
+        threading.Thread(target=time.sleep, args=[1000], daemon=True).start()
+    """
+    with Job(tmp_path, PRELUDE + idle_threads + STALLED_VAR, watch=watch, env={"HANGSAFE_STALL_AFTER": "1"}) as job:
+        assert job.wait_for_report("stalled")["cause"]["kind"] == "op-stalled"
+        dump = subprocess.run([*HANGSAFE, "dump", "--json", QUICK, str(job.process.pid)], stdout=subprocess.PIPE)
+        assert json.loads(dump.stdout)["verdict"] == "stalled"
+
+
+def test_a_reporter_that_came_halfway_is_not_misled_by_its_own_stack_dump(tmp_path):
+    env = {"HANGSAFE_STALL_AFTER": "2", "HANGSAFE_ON_HANG": "kill", "HANGSAFE_KILL_AFTER": "4"}
+    with Job(tmp_path, PRELUDE + STALLED_VAR, env=env) as job:
+        assert job.wait() < 0
+        assert len(job.hangs) == 1 and "cleared" not in job.stderr
+
+
 @pytest.mark.parametrize("marked", [True, False])
 def test_a_stalled_stream_sync(tmp_path, marked):
     source = f"""

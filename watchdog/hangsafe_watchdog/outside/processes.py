@@ -75,6 +75,16 @@ class Observed:
         return not _MULTIPROCESSING_SERVICE.search(parent)
 
     @property
+    def watcher_command(self) -> str:
+        """Such as `run` or `reporter`, if it is a watcher. Its work is then none of the job's."""
+        match self.command[1:]:
+            case ["-m", "hangsafe_watchdog", command, *_]:
+                return command
+            case [script, command, *_] if os.path.basename(script) == "hangsafe":
+                return command
+        return ""
+
+    @property
     def stacks_are_coming(self) -> bool:
         """A dump that does not pause its process fails now and then, which must not decide a verdict."""
         return 0 < self._failures < _DUMP_TRIES

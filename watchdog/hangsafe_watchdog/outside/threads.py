@@ -14,6 +14,7 @@ from .files import OpenFiles
 _OWN_SHARE, _NOTABLE_SHARE, _BUSY_SHARE = 0.01, 0.05, 0.3
 _REAL_TURN_S = 300e-6
 _NOTABLE_BYTES_PER_S = 16384
+_WATCHDOG_THREAD = "hangsafe-watch"
 
 _TICK_S = 0.01
 _STARVED_SAMPLES = 3
@@ -36,6 +37,7 @@ class Thread:
         self.own_id = int(inner[1]) if inner else tid  # as its own PID namespace has it
         self.call = Call("running")
         self.quiet_since = now
+        self.vouched_quiet_since = math.inf  # on the job's own word, from before it was sampled
         self.ran_at = now
         self.sampled_at = now
         self.moves = 0  # samples that showed progress
@@ -67,6 +69,9 @@ class Thread:
     def sample(self, now: float, files: OpenFiles) -> None:
         seconds, before = max(now - self.sampled_at, 1e-3), self._usage
         self._usage = self._read_usage()
+        if self._usage != before and self._read("comm").strip() == _WATCHDOG_THREAD:
+            self.sampled_at = now
+            return  # it works hardest when the job is stuck, by reading /proc for every thread
         cpu, turns = self._usage.cpu - before.cpu, self._usage.turns - before.turns
         self.wakes_per_second = turns / seconds
         # Waking to poll, or to ask for the GIL, takes microseconds at each turn.
@@ -100,7 +105,7 @@ class Thread:
 
     def moved(self, now: float) -> None:
         self.moves += 1
-        self.quiet_since = now
+        self.quiet_since, self.vouched_quiet_since = now, math.inf
         self.tries = int(self.call.timed)
 
     def _note_answer(self, now: float) -> None:
@@ -128,7 +133,7 @@ class Thread:
             return False
         if last.deadline is not None and (now >= last.deadline or _same_deadline(call, last)):
             return False
-        overdue = now - self.quiet_since >= self._stall_after * 0.9
+        overdue = now - min(self.quiet_since, self.vouched_quiet_since) >= self._stall_after * 0.9
         if overdue and call.kind == "running":
             return False  # the next sample shows whether it was only on its way back into the same call
         if overdue and call == last:

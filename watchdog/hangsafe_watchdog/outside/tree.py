@@ -40,7 +40,7 @@ class Tree:
     def children(self, parent: Observed) -> list[Observed]:
         if parent not in self._children:
             found = (self.observed(pid) for pid in parent.children() if pid != os.getpid())
-            self._children[parent] = [child for child in found if child]
+            self._children[parent] = [child for child in found if child and child.watcher_command != "reporter"]
         return self._children[parent]
 
     def below(self, parents: Iterable[Observed]) -> dict[int, Observed]:
@@ -89,7 +89,7 @@ class Tree:
         main = process.thread(process.pid, now)
         if now - main.sampled_at >= self.stall_after / 30:
             main.sample(now, self.files)
-        known = process.pid in known_launchers
+        known = process.pid in known_launchers or process.watcher_command == "run"
         if not known and main.quiet_since > main.dozing_since:
             process.look_for_a_poll(main, now)
         if not known and now - main.quiet_since < self.stall_after / 10:

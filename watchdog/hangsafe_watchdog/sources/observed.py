@@ -34,6 +34,7 @@ class ObservedWaits:
         self._spins: dict[Thread, Spin] = {}
         self._leads_at = self._all_at = 0.0
         self._steps = 0
+        self._waits: set[tuple[int, int]] = set()
 
     def oldest_wait(self) -> float:
         if self._job.process != self._tree.root:  # it was restarted
@@ -60,12 +61,23 @@ class ObservedWaits:
             recorded = {(node.pid, node.data.get("tid")) for node in graph.nodes.values() if node.wait}
             threads = [(each, thread) for each in self._tree.members.values() for thread in each.threads.values()]
             self._check_spins([pair for pair in threads if (pair[0].pid, pair[1].own_id) not in recorded], now)
+        self._vouch(graph, now)
         Edges(graph, self._tree, self._memory, now).add()
 
     def before_kill(self, hang: Hang) -> list[str]:
         pids = dict.fromkeys(node.pid for node in hang.roots if node.kind == "gpu")
         found = [self._tree.observed(pid) for pid in list(pids)[:_MAX_DUMPED_GPUS]]
         return [running_kernels(each.process) for each in found if each]
+
+    def _vouch(self, graph: Graph, now: float) -> None:
+        """The judge takes the job's word for up to half of a stall, so its stack dump comes that much sooner."""
+        waiters = (node for node in graph.nodes.values() if not node.data.get("idle"))
+        quiet = {(node.id, node.wait["since_ns"]): node.wait["quiet_for"] for node in waiters if node.wait}
+        new, self._waits = quiet.keys() - self._waits, set(quiet)
+        if head_start := min(max((quiet[key] for key in new), default=0.0), self._stall_after / 2):
+            for process in self._tree.members.values():
+                for thread in process.threads.values():
+                    thread.vouched_quiet_since = min(thread.vouched_quiet_since, now - head_start)
 
     def _count_steps(self, now: float) -> None:
         steps = sum(each.status["steps"] + each.status["finished_ops"] for each in self._journals)
