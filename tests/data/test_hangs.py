@@ -73,3 +73,47 @@ def test_a_stuck_worker_is_reported_with_its_file_and_steps_are_counted(tmp_path
         assert "sample 3 (images/cats/4 é.png)" in report["summary"]
         assert job.line("Event().wait()") in jobs.blamed_lines(report)
         assert watch is None or job.metric("hangsafe_steps_total") == 3
+
+
+BESIDE_A_BUSY_THREAD = """
+    import multiprocessing, os, threading, time
+    import hangsafe as hs
+
+    built, (reader, writer) = multiprocessing.Event(), os.pipe()
+
+    def build_cache():
+        ends = time.monotonic() + {seconds}
+        while time.monotonic() < ends:
+            sum(range(10000))
+        open("cache", "w").close()
+        built.set()
+        os.write(writer, b".")
+
+    class Samples:
+        def __len__(self):
+            return 1
+
+        def __getitem__(self, index):
+            {wait}
+            return index
+
+    batches = iter(hs.data.DataLoader(Samples(), num_workers=1))
+    threading.Thread(target=build_cache, daemon=True).start()
+    next(batches)
+"""
+
+
+def test_work_in_the_parent_does_not_hide_a_stuck_worker(tmp_path):
+    source = BESIDE_A_BUSY_THREAD.format(seconds=1000, wait="threading.Event().wait()")
+    with jobs.Job(tmp_path, source, watch=["--stall-after=1"]) as job:
+        assert job.wait_for_report("stalled")["cause"]["kind"] == "loader-worker-stuck"
+
+
+@pytest.mark.parametrize("watch", [None, []], ids=["plain", "under hangsafe run"])
+@pytest.mark.parametrize(
+    "wait", ['while not os.path.exists("cache"): time.sleep(0.1)', "built.wait()", "os.read(reader, 1)"]
+)
+def test_a_worker_may_wait_for_work_in_the_parent(tmp_path, watch, wait):
+    source = BESIDE_A_BUSY_THREAD.format(seconds=5, wait=wait)
+    job = jobs.run(tmp_path, source, watch=watch, env={"HANGSAFE_STALL_AFTER": "1"})
+    assert (job.returncode, job.hangs) == (0, [])

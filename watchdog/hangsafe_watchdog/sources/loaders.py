@@ -33,7 +33,8 @@ class LoaderWorkers:
             sample.data["target_sites"] = [None] * len(sample.data.get("targets", []))  # where the worker started
         for worker in workers:
             if found := samples.get(worker.data.get("detail", "").partition(" ")[0]):
-                worker.data.update({"targets": [found.id], "target_sites": [None], "provable": True})
+                # The loader's journal counts any work in its process or its children as the worker's.
+                worker.data.update({"targets": [found.id], "target_sites": [None], "provable": True, "activity": 0})
         for node in graph.nodes.values():
             if node.wait and node.wait["kind"] == "loader" and node.data.get("idle"):
                 node.wait["site"] = None  # the prefetch thread has no line of the user's
