@@ -18,9 +18,11 @@ if programs.is_simulated():
     simulated_nccl.install()
 
 import faulthandler
+import sys
 import hangsafe as hs
 from hangsafe import dist, nn, optim
 
+sys.stdout.reconfigure(line_buffering=True, write_through=False)  # or the ranks' words interleave
 faulthandler.enable()
 faulthandler.dump_traceback_later(120)
 dist.init()
