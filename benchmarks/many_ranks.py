@@ -40,7 +40,7 @@ class Rank:
         self._counts: dict[object, int] = {}
 
     def add(self, kind: str, name: str, detail: str, line: int = 0, **more: Any) -> Any:
-        site = ("/work/train.py", line, "train") if line else None
+        site = ("/job/train.py", line, "train") if line else None
         node = {"id": next(_ids), "kind": kind, "name": name, "detail": detail, "site": site, "targets": []}
         self.nodes.append({**node, "provable": False, "since_ns": BEGAN_NS, "version": 2, **more})
         return self.nodes[-1]

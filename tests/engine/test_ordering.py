@@ -105,7 +105,7 @@ def test_an_op_is_never_held_back_and_overflow_is_admitted():
     engine.push(flood, writes=[var])
     engine.wait_all()
     assert overflowed == [True]
-    assert not _native.snapshot()["overflowed"]
+    until(lambda: not _native.snapshot()["overflowed"])  # the watchdog may have opened its node for the GIL meanwhile
 
 
 def random_workload(seed):
