@@ -19,6 +19,8 @@ import time
 import uuid
 from pathlib import Path
 
+from hangsafe_watchdog.repro import segments
+
 TIMEOUT_S = 60
 HANGSAFE = [sys.executable, "-m", "hangsafe_watchdog"]
 _TAG = "TEST_JOB_TAG"
@@ -52,6 +54,7 @@ class Job:
             popen = {"stdin": subprocess.PIPE, "stdout": stdout, "stderr": stderr, "start_new_session": True, **popen}
             command = [*prefix, *wrapper, *(command or [sys.executable, str(self.script)])]
             self.process = subprocess.Popen(command, cwd=self.folder, env=env, **popen)
+        self._is_mpi, self._segments = any(str(word).endswith("mpiexec") for word in command), set()
 
     def __enter__(self):
         return self
@@ -67,6 +70,7 @@ class Job:
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)
             time.sleep(0.01)
+        segments.remove(self._segments)
 
     @property
     def stdout(self):
@@ -121,6 +125,8 @@ class Job:
                     f"gave up waiting for {what}; exit code {self.returncode}\n"
                     f"stdout:\n{self.stdout}\nstderr:\n{self.stderr}"
                 )
+            if self._is_mpi and not self._segments:
+                self._segments = segments.mapped_by(self.pids())
             time.sleep(0.02)
         return value
 

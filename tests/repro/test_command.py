@@ -135,3 +135,20 @@ def test_a_case_saved_on_windows_is_read(tmp_path):
     path.write_bytes('\ufeff"""Titré."""\r\n# repro expect: stalled a|b\r\npass  # blamed\r\n'.encode())
     case = catalog.load(path)
     assert (case.title, case.causes, case.blamed) == ("Titré.", ["a", "b"], [3])
+
+
+def test_a_killed_mpi_case_leaves_no_shared_memory(tmp_path):
+    source = f"""# repro expect: deadlock collective-order
+# repro ranks: mpiexec 2
+import shutil
+from mpi4py import MPI
+shutil.copyfile("/proc/self/maps", {str(tmp_path / "maps")!r} + str(MPI.COMM_WORLD.rank))
+MPI.COMM_WORLD.recv(source=1 - MPI.COMM_WORLD.rank)  # blamed
+"""
+    (tmp_path / "case.py").write_text(source)
+    done = repro(tmp_path, "run", "case.py")
+    assert "1 passed" in done.stdout, done.stdout + done.stderr
+    mapped = [word for word in (tmp_path / "maps0").read_text().split() if word.startswith("/dev/shm/mpich")]
+    if not mapped:
+        pytest.skip("this MPI is not MPICH")
+    assert not any(map(os.path.exists, mapped))

@@ -20,7 +20,7 @@ from hangsafe import settings
 from hangsafe.diagnosis.report import Report
 
 from ..procfs import Process, descendants, read
-from . import needs
+from . import needs, segments
 from .catalog import Case
 
 STALL_AFTER_S = 2.0
@@ -72,14 +72,18 @@ def run(case: Case, cancelled: threading.Event) -> Outcome:
         started = time.monotonic()
         timeout = case.timeout or (TIMEOUT_S if case.verdict else float("inf"))
         watcher = _start(case, folder, journals, reports, log)
+        mapped: set[str] = set()
         try:
             while True:
+                if case.launcher == "mpiexec" and not mapped:
+                    mapped = segments.mapped_by(each.pid for each in descendants(watcher.pid))
                 has_ended = _has_ended(watcher)  # first, since a report may be its last act
                 report, seconds = _first_hang(reports), time.monotonic() - started
                 if report or has_ended or seconds > timeout or cancelled.wait(_POLL_S):
                     break
         finally:
             _end(watcher)
+            segments.remove(mapped)
         return Outcome(report, watcher.returncode if has_ended else None, seconds, _tail(log))
 
 
