@@ -185,5 +185,9 @@ def run(folder, source, **options):
     return job
 
 
+def dump(pid):
+    return json.loads(subprocess.check_output([*HANGSAFE, "dump", str(pid), "--json", "--stall-after=1"], timeout=60))
+
+
 def blamed_lines(report):
     return {site["line"] for site in report["cause"]["sites"]}

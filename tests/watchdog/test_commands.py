@@ -1,6 +1,5 @@
 """dump, show --html, doctor, --on-report, one `run` for each rank, and the pytest plugin."""
 
-import json
 import os
 import re
 import shutil
@@ -13,12 +12,8 @@ from hangsafe_watchdog import gpu_health
 from hangsafe_watchdog.cli import main
 from hangsafe_watchdog.doctor import gpu, host
 from hangsafe_watchdog.launchers import job_key, name_of
-from tests.jobs import HANGSAFE, Job, blamed_lines, run
+from tests.jobs import HANGSAFE, Job, blamed_lines, dump, run
 from tests.watchdog.programs import DEADLOCK, IDLE, STALL
-
-
-def dump(pid):
-    return json.loads(subprocess.check_output([*HANGSAFE, "dump", str(pid), "--json", "--stall-after=1"], timeout=60))
 
 
 def test_dump_diagnoses_and_changes_nothing(tmp_path):

@@ -9,7 +9,7 @@ import subprocess
 
 import pytest
 
-from tests.jobs import HANGSAFE, Job, blamed_lines, run
+from tests.jobs import HANGSAFE, Job, blamed_lines, dump, run
 
 QUICK = "--stall-after=1"
 LISTEN = "--listen=127.0.0.1:0"
@@ -94,8 +94,7 @@ def test_being_watched_is_not_progress(tmp_path, watch):
     """
     with Job(tmp_path, PRELUDE + idle_threads + STALLED_VAR, watch=watch, env={"HANGSAFE_STALL_AFTER": "1"}) as job:
         assert job.wait_for_report("stalled")["cause"]["kind"] == "op-stalled"
-        dump = subprocess.run([*HANGSAFE, "dump", "--json", QUICK, str(job.process.pid)], stdout=subprocess.PIPE)
-        assert json.loads(dump.stdout)["verdict"] == "stalled"
+        assert dump(job.process.pid)["verdict"] == "stalled"
 
 
 def test_a_reporter_that_came_halfway_is_not_misled_by_its_own_stack_dump(tmp_path):

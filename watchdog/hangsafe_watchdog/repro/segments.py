@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
 import re
 from collections.abc import Iterable
+from pathlib import Path
 
+from ..journals import unlink
 from ..procfs import read
 
 _MPICH_SEGMENT = re.compile(r" (/dev/shm/mpich_shm_\w+)$", re.MULTILINE)
@@ -18,5 +18,4 @@ def mapped_by(pids: Iterable[int]) -> set[str]:
 
 def remove(paths: Iterable[str]) -> None:
     for path in paths:
-        with contextlib.suppress(OSError):
-            os.unlink(path)
+        unlink(Path(path))
