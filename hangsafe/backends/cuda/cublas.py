@@ -40,15 +40,13 @@ def _call(name: str, *arguments: Any) -> None:
         raise CudaError(f"{name} failed with cublasStatus_t {status}")
 
 
-def open_handle(queue: Queue, lane: Lane) -> tuple[c_void_p, Any]:
-    """With a workspace of its own, so that cuBLAS allocates nothing during a capture."""
-    handle, workspace = c_void_p(), queue.outside.allocate(_WORKSPACE)
+def open_handle(queue: Queue, lane: Lane) -> c_void_p:
+    handle = c_void_p()
     with _native.work("loading cuBLAS"):
         _call("cublasCreate_v2", byref(handle))
     _call("cublasSetStream_v2", handle, c_void_p(lane.handle))
-    _call("cublasSetWorkspace_v2", handle, c_void_p(workspace.ptr), c_size_t(_WORKSPACE))
     _call("cublasSetMathMode", handle, _NO_REDUCED_PRECISION_REDUCTION)
-    return handle, workspace
+    return handle
 
 
 def gemm(queue: Queue, a: Matrices, b: Matrices, out: Matrices, sizes: tuple[int, int, int, int], dtype: DType) -> None:
@@ -57,7 +55,9 @@ def gemm(queue: Queue, a: Matrices, b: Matrices, out: Matrices, sizes: tuple[int
     number = ctypes.c_double if is_double else ctypes.c_float
     first, second, result = ((c_void_p(x.address), _TYPES[dtype], x.pitch, c_longlong(x.step)) for x in (a, b, out))
     arguments = a.transposed, b.transposed, *sizes[1:], byref(number(1)), *first, *second, byref(number(0)), *result
-    handle, _ = queue.library(open_handle)
+    # Given a workspace, cuBLAS allocates nothing during a capture. Lent for one call, it serves other ops in between.
+    handle, workspace = queue.library(open_handle), queue.allocate(_WORKSPACE)
+    _call("cublasSetWorkspace_v2", handle, c_void_p(workspace.ptr), c_size_t(_WORKSPACE))
     compute = _COMPUTE_64F if is_double else _COMPUTE_32F
     with queue.library_call("matmul"):
         _call("cublasGemmStridedBatchedEx", handle, *arguments, sizes[0], compute, _DEFAULT_ALGORITHM)
