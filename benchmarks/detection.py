@@ -115,18 +115,18 @@ def recording(scratch: Path) -> bool:
     program = build("record_wait", ["journal"], scratch)
     native = float(subprocess.check_output([program, os.environ["HANGSAFE_JOURNAL_DIR"]]))
 
-    stream, site, lock = _native.Stream("busy"), _native.label("launch"), hs.engine.Lock()
+    stream, lock = _native.Stream("busy"), hs.engine.Lock()
     stream.next()
 
-    def launch() -> None:
-        with _native.driver_wait("kernel launch", site):
+    def call() -> None:
+        with _native.driver_wait("cudaFree"):
             pass
 
     def take() -> None:
         with lock:
             pass
 
-    print(f"  from Python, the `with` block around a GPU launch: {nanoseconds_per_call(launch):.0f} ns")
+    print(f"  from Python, the `with` block around a call into CUDA: {nanoseconds_per_call(call):.0f} ns")
     print(f"  from Python, taking and releasing a free hs.engine.Lock: {nanoseconds_per_call(take):.0f} ns")
     return show("recording a wait", native, 100, "ns")
 

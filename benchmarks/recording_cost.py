@@ -6,6 +6,7 @@ stopped. The job's own watchdog thread runs throughout; its cost is in docs/jour
 
 from __future__ import annotations
 
+import math
 import signal
 import statistics
 import subprocess
@@ -17,8 +18,6 @@ import contenders
 from hangsafe import backends
 from hangsafe.backends.cuda import stream
 from hangsafe.backends.cuda.stream import Submission
-
-PAIRS = 25
 
 
 class Unrecorded(Submission):
@@ -34,7 +33,7 @@ class Unrecorded(Submission):
         self._stream.launched += 1
 
 
-def compare(daemon: subprocess.Popen[bytes], captured: bool, steps: int) -> None:
+def compare(daemon: subprocess.Popen[bytes], captured: bool, pairs: int, steps: int) -> None:
     backend: Any = backends.get("cuda")
 
     def switch(on: bool) -> None:
@@ -48,21 +47,25 @@ def compare(daemon: subprocess.Popen[bytes], captured: bool, steps: int) -> None
         runners[on] = contenders.hangsafe("resnet110", captured) if captured or on else runners[True]
         contenders.seconds_for(runners[on], 5)
     ratios = []
-    for pair in range(PAIRS):
+    for pair in range(pairs):
         seconds = {}
         for on in (True, False) if pair % 2 else (False, True):
             switch(on)
             seconds[on] = contenders.seconds_for(runners[on], steps)
         ratios.append(seconds[True] / seconds[False] - 1)
-    low, median, high = statistics.quantiles(ratios)
-    print(f"{'captured' if captured else 'uncaptured'}: {median:+.2%} (quartiles {low:+.2%} to {high:+.2%})")
+    ratios.sort()
+    margin = round(0.98 * math.sqrt(pairs))  # in ranks, by the sign test
+    low, high = ratios[pairs // 2 - margin], ratios[pairs // 2 + margin]
+    median = statistics.median(ratios)
+    print(f"{'captured' if captured else 'uncaptured'}: {median:+.2%} (95% interval {low:+.2%} to {high:+.2%})")
 
 
 def main() -> None:
     daemon = subprocess.Popen([sys.executable, "-m", "hangsafe_watchdog", "watchdog", "--listen", "127.0.0.1:0"])
     try:
-        compare(daemon, captured=True, steps=25)
-        compare(daemon, captured=False, steps=3)
+        compare(daemon, captured=True, pairs=30, steps=25)
+        # An uncaptured step is bound by the host, whose speed drifts, so the two of a pair must be close in time.
+        compare(daemon, captured=False, pairs=200, steps=1)
     finally:
         daemon.kill()
         daemon.wait()

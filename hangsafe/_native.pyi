@@ -282,8 +282,14 @@ class DriverWait:
     def __enter__(self) -> DriverWait: ...
     def __exit__(self, *exc_info: object) -> None: ...
 
-def driver_wait(name: str, /, site: int = 0, *, provable: bool = False) -> DriverWait:
-    """A wait of kind "driver" on what every busy stream has been given so far. A `site` saves finding one."""
+def driver_wait(name: str, /) -> DriverWait:
+    """A wait of kind "driver" on what every busy stream has been given so far."""
+
+def launch_kernel(entry_point: int, config: bytes, function: int, parameters: bytes, op: str | None, /) -> int:
+    """Call cuLaunchKernelEx, which is at `entry_point`, without the GIL, and return its status.
+
+    With an `op`, the call is a `driver_wait`, and the op's label goes into the high half of the second parameter word.
+    """
 
 @final
 class Span:

@@ -1,5 +1,5 @@
-// The wait around every GPU launch. It is a plain CPython type, since pybind11's dispatch would cost several times what
-// the recording does.
+// The wait around a call into CUDA or its libraries. It is a plain CPython type, since pybind11's dispatch would cost
+// several times what the recording does.
 #include "bindings/recording.h"
 
 namespace hangsafe::bindings {
@@ -8,8 +8,6 @@ namespace {
 struct DriverWait {
   PyObject head;
   PyObject* name;
-  journal::Site site;
-  uint16_t flags;
   std::optional<journal::Wait> wait;
 };
 
@@ -20,12 +18,13 @@ PyObject* enter_driver_wait(PyObject* object, PyObject*) {
     static const journal::Kind kind = journal::intern_kind("driver");
     auto& self = *reinterpret_cast<DriverWait*>(object);
     journal::Thread& thread = this_thread();
-    const journal::Site site = self.site ? published(self.site) : here();
+    const journal::Site site = here();
     Py_ssize_t size = 0;
     const char* name = PyUnicode_AsUTF8AndSize(self.name, &size);
     if (!name) PyErr_Clear();
     if (self.wait) throw std::runtime_error("this wait has already begun");
-    self.wait.emplace(thread, journal::WaitSpec{kind, {name, name ? static_cast<size_t>(size) : 0}, site, self.flags},
+    self.wait.emplace(thread,
+                      journal::WaitSpec{kind, {name, name ? static_cast<size_t>(size) : 0}, site, journal::kUnprovable},
                       edges_to_busy_streams());
     return Py_NewRef(object);
   });
@@ -54,29 +53,12 @@ void free_driver_wait(PyObject* object) {
   Py_DECREF(driver_wait_type);
 }
 
-PyObject* make_driver_wait(PyObject*, PyObject* const* arguments, Py_ssize_t count, PyObject* keywords) {
+PyObject* make_driver_wait(PyObject*, PyObject* name) {
   return guarded([&] {
-    if (count < 1 || count > 2 || !PyUnicode_Check(arguments[0])) {
-      throw py::type_error("driver_wait takes a name, and then perhaps a site");
-    }
-    PyObject* site = count == 2 ? arguments[1] : nullptr;
-    bool provable = false;
-    for (Py_ssize_t i = 0; keywords && i < PyTuple_GET_SIZE(keywords); ++i) {
-      if (PyUnicode_CompareWithASCIIString(PyTuple_GET_ITEM(keywords, i), "site") == 0) {
-        site = arguments[count + i];
-      } else if (PyUnicode_CompareWithASCIIString(PyTuple_GET_ITEM(keywords, i), "provable") == 0) {
-        provable = arguments[count + i] == Py_True;
-      } else {
-        throw py::type_error("driver_wait's keywords are site and provable");
-      }
-    }
-    const long label = site ? PyLong_AsLong(site) : 0;
-    if (label == -1 && PyErr_Occurred()) throw py::error_already_set();
+    if (!PyUnicode_Check(name)) throw py::type_error("a driver wait's name must be a str");
     DriverWait* self = PyObject_New(DriverWait, driver_wait_type);
     if (!self) throw py::error_already_set();
-    self->name = Py_NewRef(arguments[0]);
-    self->site = static_cast<journal::Site>(label);
-    self->flags = provable ? 0 : journal::kUnprovable;
+    self->name = Py_NewRef(name);
     new (&self->wait) std::optional<journal::Wait>;
     return &self->head;
   });
@@ -91,7 +73,7 @@ void bind_driver_wait(py::module_& module) {
       {Py_tp_methods, methods}, {Py_tp_dealloc, reinterpret_cast<void*>(free_driver_wait)}, {}};
   static PyType_Spec spec{"hangsafe._native.DriverWait", sizeof(DriverWait), 0,
                           Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
-  static PyMethodDef functions[] = {{"driver_wait", as_method(make_driver_wait), METH_FASTCALL | METH_KEYWORDS}, {}};
+  static PyMethodDef functions[] = {{"driver_wait", make_driver_wait, METH_O}, {}};
   driver_wait_type = reinterpret_cast<PyTypeObject*>(PyType_FromSpec(&spec));
   if (!driver_wait_type || PyModule_AddFunctions(module.ptr(), functions) != 0) throw py::error_already_set();
   module.attr("DriverWait") = py::handle(reinterpret_cast<PyObject*>(driver_wait_type));

@@ -84,6 +84,9 @@ journal::Id gil_id();
 // The user's line, entered in the journal.
 journal::Site here();
 
+// The same, with the name of an op, which must be a str.
+journal::Site label(PyObject* name);
+
 // Makes sure that the journal can name a site, which may date from before a fork.
 journal::Site published(journal::Site site);
 
@@ -93,6 +96,7 @@ void bind_sites(py::module_& module);
 void bind_recording(py::module_& module);
 void bind_streams(py::module_& module);
 void bind_driver_wait(py::module_& module);
+void bind_launch(py::module_& module);
 void bind_watching(py::module_& module);
 void bind_engine(py::module_& module);
 void bind_agent(py::module_& module);

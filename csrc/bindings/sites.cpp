@@ -168,13 +168,8 @@ class SiteTable {
 
 SiteTable* site_table = nullptr;  // Never freed, as it holds Python objects.
 
-// Every GPU launch calls this, so it does without pybind11's dispatch.
 PyObject* make_label(PyObject*, PyObject* name) {
-  return guarded([&] {
-    if (!PyUnicode_Check(name)) throw py::type_error("a label's name must be a str");
-    const uint32_t text = site_table->intern_text(py::reinterpret_borrow<py::str>(name));
-    return PyLong_FromUnsignedLong(published(site_table->current(text)));
-  });
+  return guarded([&] { return PyLong_FromUnsignedLong(label(name)); });
 }
 
 }  // namespace
@@ -186,6 +181,11 @@ Site published(Site site) {
 
 Site here() {
   return published(site_table->current(0));
+}
+
+Site label(PyObject* name) {
+  if (!PyUnicode_Check(name)) throw py::type_error("a label's name must be a str");
+  return published(site_table->current(site_table->intern_text(py::reinterpret_borrow<py::str>(name))));
 }
 
 void bind_sites(py::module_& module) {

@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import struct
 
 import pytest
 
@@ -65,6 +66,26 @@ def test_a_driver_call_waits_on_busy_streams_until_they_catch_up():
         words_of(busy)[0] = 1
         assert ids["busy"] not in this_thread()["targets"]
     assert idle.submitted == 0
+
+
+def test_a_launch_is_a_wait_and_its_kernel_gets_the_label():
+    seen = []
+
+    @ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3, ctypes.POINTER(ctypes.c_void_p))
+    def driver(config, function, parameters, extra):
+        size = ctypes.c_size_t.from_address(extra[3]).value
+        seen.append((ctypes.string_at(config, 2), function, ctypes.string_at(extra[1], size), this_thread()["wait"]))
+        return 700
+
+    address, parameters = ctypes.cast(driver, ctypes.c_void_p).value, struct.pack("QQi", 64, 7, -1)
+    status, label = _native.launch_kernel(address, b"ab", 5, parameters, "relu"), _native.label("relu")
+    assert status == _native.launch_kernel(address, b"ab", 5, parameters, None) == 700
+    marked, unmarked = seen
+    assert unmarked == (b"ab", 5, parameters, None)
+    assert marked[:3] == (b"ab", 5, struct.pack("QQi", 64, label << 32 | 7, -1))
+    assert (marked[3]["kind"], marked[3]["name"]) == ("driver", "kernel launch")
+    with pytest.raises(ValueError, match="4097 bytes"):
+        _native.launch_kernel(address, b"ab", 5, bytes(4097), None)
 
 
 def test_a_cycle_through_a_stream_counts_only_once_the_gpu_is_there():

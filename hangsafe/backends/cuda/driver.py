@@ -1,6 +1,6 @@
 """The calls into CUDA. Streams, markers and capture are built on these elsewhere, so tests can run them with no GPU.
 
-Memory and streams are CuPy's. Launches, events and graphs go straight to the driver: ctypes gives up the GIL around
+Memory and streams are CuPy's. Launches, events and graphs go straight to the driver: the GIL is given up around
 each call, any of which can block behind a stuck kernel, and a launch costs a third of CuPy's.
 """
 
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from ctypes import byref, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any
 
@@ -16,7 +16,7 @@ from hangsafe import _native
 from hangsafe.backends.cuda import compiler, libraries
 
 Grid = tuple[int, int]
-Launcher = Callable[[Any, Grid, int, int, int, struct.Struct, Sequence[Any]], None]
+LaunchSize = tuple[int, int, int, int]  # the grid, a block's threads, and its bytes of dynamic shared memory
 
 _NOT_READY, _ALREADY_REGISTERED = 600, 712
 _MULTIPROCESSORS, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 16, 75, 76  # CUdevice_attribute
@@ -25,7 +25,9 @@ _PORTABLE_AND_MAPPED = 3  # CU_MEMHOSTREGISTER_*
 _RELAXED = 2  # CUstreamCaptureMode: other threads, and our allocator, may go on calling CUDA
 _USE_NODE_PRIORITY = 8  # CUgraphInstantiate_flags
 _NO_TIMING = 2  # CUevent_flags
-_LAUNCH_CONFIG = struct.Struct("@7IP")  # CUlaunchConfig, up to its attributes, of which there are none
+_LAUNCH_CONFIG = struct.Struct("@7IPPI0P")  # CUlaunchConfig
+_EARLY = (c_uint64 * 9)(6, 1)  # a CUlaunchAttribute: PROGRAMMATIC_STREAM_SERIALIZATION, allowed
+_EARLY_AT = ctypes.addressof(_EARLY)
 
 
 class CudaError(RuntimeError):
@@ -90,6 +92,11 @@ class Gpu:
         self.name = name.value.decode()
         if self.architecture < 75:
             raise libraries.NoGpuError(f"{self.name} is sm_{self.architecture}, expected sm_75 (Turing) or newer")
+        version = c_int()
+        call("cuDriverGetVersion", byref(version))
+        # Programmatic dependent launch needs Hopper, and CUDA 12.3 to be captured.
+        self.launches_early = self.architecture >= 90 and version.value >= 12030
+        self.launch_address = ctypes.cast(libraries.driver().cuLaunchKernelEx, c_void_p).value or 0
         self.out_of_memory: type[Exception] = self.cupy.cuda.memory.OutOfMemoryError
         self._pinned = self.cupy.cuda.PinnedMemoryPool()
 
@@ -143,7 +150,7 @@ class Gpu:
         call("cuMemHostGetDevicePointer_v2", byref(mapped), c_void_p(address), 0)
         return mapped.value
 
-    def load(self, file: str, instance: str, shared_bytes: int) -> Any:
+    def load(self, file: str, instance: str, shared_bytes: int) -> int:
         with _native.work(f"compiling {instance.partition('<')[0]}"):
             name, cubin = compiler.cached(file, instance, self.architecture)
         module, function = c_void_p(), c_void_p()
@@ -152,32 +159,19 @@ class Gpu:
             call("cuModuleGetFunction", byref(function), module, name)
         if shared_bytes:  # more than 48 KB has to be asked for
             call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED, shared_bytes)
-        return function
+        return function.value or 0
 
-    def new_launcher(self) -> Launcher:
-        """A launch function with buffers of its own, for one thread at a time."""
-        config, parameters = (c_uint64 * 8)(), (c_uint64 * 512)()
-        size = c_size_t()
-        extra = (c_void_p * 5)(1, ctypes.addressof(parameters), 2, ctypes.addressof(size), 0)  # CU_LAUNCH_PARAM_*
-        launch_kernel = libraries.driver().cuLaunchKernelEx
+    def launch(
+        self, function: int, size: LaunchSize, stream: int, parameters: bytes, op: str | None, early: bool
+    ) -> None:
+        """With an `op`, the launch is recorded, and the op's label joins the mark that starts the `parameters`.
 
-        def launch(
-            function: Any,
-            grid: Grid,
-            block: int,
-            shared: int,
-            stream: int,
-            layout: struct.Struct,
-            values: Sequence[Any],
-        ) -> None:
-            _LAUNCH_CONFIG.pack_into(config, 0, *grid, 1, block, 1, 1, shared, stream)
-            layout.pack_into(parameters, 0, *values)
-            size.value = layout.size
-            status = launch_kernel(config, function, None, extra)
-            if status:
-                _fail("cuLaunchKernelEx", status)
-
-        return launch
+        `early` starts it before the writes of the kernel before it are visible. It waits for those in `begin`.
+        """
+        columns, rows, threads, shared = size
+        config = _LAUNCH_CONFIG.pack(columns, rows, 1, threads, 1, 1, shared, stream, _EARLY_AT, early)
+        if status := _native.launch_kernel(self.launch_address, config, function, parameters, op):
+            _fail("cuLaunchKernelEx", status)
 
     def write_word(self, stream: int, address: int, value: int) -> None:
         call("cuStreamWriteValue64_v2", c_void_p(stream), c_uint64(address), c_uint64(value), 0)

@@ -6,18 +6,16 @@ import collections
 import contextlib
 import weakref
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from struct import Struct
+from typing import Any, NamedTuple
 
 from hangsafe import _native, dtypes
 from hangsafe.backends.cuda import control, rounded
 from hangsafe.backends.cuda.array import CudaArray, CudaStorage
-from hangsafe.backends.cuda.driver import CudaError, Grid
+from hangsafe.backends.cuda.driver import CudaError, LaunchSize
 from hangsafe.backends.cuda.stream import GRAPH_PROGRESS, WORD, Draw, Lane, Queue, Stream, Submission
 from hangsafe.dtypes import DType
 from hangsafe.layout import Shape
-
-if TYPE_CHECKING:
-    from hangsafe.backends.cuda.kernel import Kernel
 
 # More branches in flight overlap better, but each keeps its inputs from being freed.
 _OPEN_BRANCHES = 2
@@ -193,14 +191,15 @@ class Graph(Queue):
             for _ in range(count):
                 self._branches.popleft()
 
-    def launch(self, op: str, kernel: Kernel, function: Any, grid: Grid, values: list[Any]) -> None:
-        assert kernel.layout
+    def launch(self, op: str, function: int, size: LaunchSize, layout: Struct, values: list[Any]) -> None:
         self.launched += 1
-        if self.outside.marks_kernels:
+        marked = self.outside.marks_kernels
+        if marked:
             values[0] = self.outside.markers + GRAPH_PROGRESS * WORD if self.lane is self._main else 0
-            values[1] = _native.label(op) << 32 | self.launched
-        launch = self.outside.launcher
-        launch(function, grid, kernel.threads, kernel.shared_bytes, self.lane.handle, kernel.layout, values)
+            values[1] = self.launched
+        self.gpu.launch(
+            function, size, self.lane.handle, layout.pack(*values), op if marked else None, self.gpu.launches_early
+        )
 
     def mark(self, op: str) -> int:
         self.launched += 1

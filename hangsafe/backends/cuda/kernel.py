@@ -48,10 +48,10 @@ class Kernel:
         self.instance = f"{name}<{', '.join(map(_spell, template))}>"
         self.threads = threads
         self.shared_bytes = shared_bytes
-        self.layout: struct.Struct | None = None
+        self.layout = struct.Struct("")  # of the parameters, known from the first launch on
         self._types = _parameter_types(file, name)
         self._pointers = [(at, kind.startswith("const")) for at, kind in enumerate(self._types, 2) if "*" in kind]
-        self._functions: dict[object, Any] = {}
+        self._functions: dict[object, int] = {}
 
     def __call__(self, queue: Queue, op: str, grid: Grid, *arguments: Any) -> None:
         """`op` names this launch in a report."""
@@ -65,9 +65,9 @@ class Kernel:
                 values[at] = 0
             elif type(value) is not int:
                 values[at] = queue.read(value) if only_reads else queue.write(value)
-        queue.launch(op, self, function, grid, values)
+        queue.launch(op, function, (*grid, self.threads, self.shared_bytes), self.layout, values)
 
-    def _load(self, queue: Queue, arguments: Sequence[Any]) -> Any:
+    def _load(self, queue: Queue, arguments: Sequence[Any]) -> int:
         codes = ["@PQ"]
         for kind, argument in zip(self._types, arguments, strict=True):
             if "*" in kind:

@@ -13,17 +13,17 @@ import math
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from struct import Struct
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hangsafe import _native, settings
 from hangsafe.backends.cuda.array import CudaArray, CudaStorage
-from hangsafe.backends.cuda.driver import CudaError, Grid
+from hangsafe.backends.cuda.driver import CudaError, LaunchSize
 from hangsafe.dtypes import DType
 from hangsafe.layout import Shape, row_major
 
 if TYPE_CHECKING:
     from hangsafe.backends.cuda.backend import CudaBackend
-    from hangsafe.backends.cuda.kernel import Kernel
     from hangsafe.backends.cuda.rounded import Master
 
 SCRATCH_WORDS = 1 << 15
@@ -85,7 +85,7 @@ class Queue(ABC):
         return array.pointer
 
     @abstractmethod
-    def launch(self, op: str, kernel: Kernel, function: Any, grid: Grid, values: list[Any]) -> None:
+    def launch(self, op: str, function: int, size: LaunchSize, layout: Struct, values: list[Any]) -> None:
         """Fills in the mark, which is the first two `values`."""
 
     @abstractmethod
@@ -148,7 +148,6 @@ class Stream(Queue):
         self.lane = Lane(self.gpu.new_stream())
         self.capture_lanes: tuple[Lane, Lane] | None = None
         self.pool = backend.memory.new_pool()
-        self.launcher = self.gpu.new_launcher()
         self.launched = 0  # counted after each launch, so an event recorded now covers this many
         self.last_marked = 0  # the number of the last explicit marker; one follows any op that may never end
         self.has_faulted = False
@@ -260,19 +259,13 @@ class Stream(Queue):
         """An event after everything so far. Any thread may ask."""
         return self.gpu.record(self.lane.handle)
 
-    def launch(self, op: str, kernel: Kernel, function: Any, grid: Grid, values: list[Any]) -> None:
-        assert kernel.layout
+    def launch(self, op: str, function: int, size: LaunchSize, layout: Struct, values: list[Any]) -> None:
         sequence = self.node.next()
         if self.marks_kernels:
-            label = _native.label(op)
-            values[0] = self.markers
-            values[1] = label << 32 | sequence
-            with _native.driver_wait("kernel launch", label):
-                self.launcher(
-                    function, grid, kernel.threads, kernel.shared_bytes, self.lane.handle, kernel.layout, values
-                )
-        else:
-            self.launcher(function, grid, kernel.threads, kernel.shared_bytes, self.lane.handle, kernel.layout, values)
+            values[0], values[1] = self.markers, sequence
+        self.gpu.launch(
+            function, size, self.lane.handle, layout.pack(*values), op if self.marks_kernels else None, False
+        )
         self.launched += 1
 
     def mark(self, op: str) -> int:

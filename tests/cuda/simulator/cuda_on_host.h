@@ -38,6 +38,7 @@ inline unsigned short float_to_bfloat(float value) {
   return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 inline void __threadfence() {}
+inline void take_turn() {}
 inline unsigned long long nanoseconds() {
   static unsigned long long now;
   return now += 100000;

@@ -3,6 +3,7 @@
 import collections
 import ctypes
 import itertools
+import struct
 import threading
 from types import SimpleNamespace
 
@@ -15,6 +16,7 @@ from hangsafe.layout import channels_last
 from tests.cuda.simulator import kernels
 
 CAPACITY = 2 << 30
+LAUNCH_KERNEL = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3, ctypes.POINTER(ctypes.c_void_p))
 
 
 class Block:
@@ -96,6 +98,10 @@ class SimulatedGpu:
         self.last = {}
         self.handles = itertools.count(16)
         self.pinned = Pool().malloc
+        self.functions = []
+        self.launches_early = False
+        self.entry_point = LAUNCH_KERNEL(self.launch_kernel)
+        self.launch_address = ctypes.cast(self.entry_point, ctypes.c_void_p).value
 
     def enqueue(self, stream, action, *also_after):
         with self.lock:
@@ -126,14 +132,17 @@ class SimulatedGpu:
 
     def load(self, file, instance, shared_bytes):
         with self.lock:
-            return kernels.build(file, instance)
+            self.functions.append(kernels.build(file, instance))
+            return len(self.functions)
 
-    def new_launcher(self):
-        def launch(function, grid, block, shared, stream, layout, values):
-            packed = layout.pack(*values)
-            self.enqueue(stream, lambda: function(*grid, block, packed))
+    launch = driver.Gpu.launch
 
-        return launch
+    def launch_kernel(self, config, function, parameters, extra):
+        """Plays cuLaunchKernelEx."""
+        columns, rows, _, threads, _, _, _, stream = struct.unpack("@7IP", ctypes.string_at(config, 40))
+        packed = ctypes.string_at(extra[1], ctypes.c_size_t.from_address(extra[3]).value)
+        self.enqueue(stream, lambda: self.functions[function - 1](columns, rows, threads, packed))
+        return 0
 
     def write_word(self, stream, address, value):
         self.enqueue(stream, lambda: setattr(ctypes.c_uint64.from_address(address), "value", value))

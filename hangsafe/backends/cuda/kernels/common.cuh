@@ -85,7 +85,9 @@ struct Mark {
   uint64 value;
 };
 
+// Every thread must call this before it touches global memory or returns.
 __device__ inline void begin(const Mark& mark) {
+  take_turn();
   if ((threadIdx.x | blockIdx.x | blockIdx.y) == 0 && mark.address) {
     *static_cast<volatile uint64*>(mark.address) = mark.value;
   }

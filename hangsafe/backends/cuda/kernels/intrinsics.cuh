@@ -35,6 +35,15 @@ __device__ inline void* dynamic_shared_memory() {
   return memory;
 }
 
+// A kernel may be launched early. This waits until the kernels before it have ended.
+//
+// No kernel calls launch_dependents: placing the next one's blocks beside running ones made ResNet-110 a fifth slower.
+__device__ inline void take_turn() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 // The rest needs Ampere or later, and is launched only there.
 #if __CUDA_ARCH__ >= 800
 #define AMPERE_ASM(...) asm volatile(__VA_ARGS__)
