@@ -46,7 +46,7 @@ def train(channels: int, size: tuple[int, int], dtype: Any, rule: Any) -> None:
     optimizer, images = rule(model.parameters(), lr=0.01), hs.randn(3, 3, *size, device="cuda").to(dtype)
     with hs.autocast("cuda", dtype=dtype if dtype.itemsize == 2 else None, enabled=dtype.itemsize == 2):
         x = stem(images)
-        x = F.relu(block(x) + x)
+        x = F.relu(block(F.relu(block(x) + x)) + block(x))
         x = F.dropout(x, 0.3) + x + F.adaptive_avg_pool2d(x, 1) + F.adaptive_max_pool2d(x, (3, 2)).sum()
         logits = F.interpolate(x, size=(13, 11), mode="bilinear")[hs.tensor([2, 0, 2], device="cuda")]
         loss = F.cross_entropy(logits, logits.argmax(1), label_smoothing=0.1)

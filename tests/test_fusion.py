@@ -12,7 +12,7 @@ import hangsafe as hs
 from hangsafe import settings
 from hangsafe.nn import functional as F
 from tests.calls import backend_calls
-from tests.reference import check
+from tests.reference import Input, check, given, uniform
 
 SHAPE = (4, 3, 5, 5)
 FORWARD = ["batch_norm_statistics", "batch_norm_apply"]
@@ -67,11 +67,68 @@ def test_two_gradient_terms_reach_the_norm_unsummed(device):
 
 
 @fused
-def test_two_deferred_operands_take_a_launch_each(device):
+def test_a_skip_that_is_a_norm_joins_the_launch(device):
     x, y = images(device), images(device)
     with backend_calls(device) as calls:
         torchvision_style(x, norm(y)).numpy()
-    assert sorted(calls) == sorted([*FORWARD, *FORWARD, "to_host"])
+    assert calls == ["batch_norm_statistics", *FORWARD, "to_host"]
+
+
+@pytest.mark.parametrize("channels", [3, 16])
+@pytest.mark.parametrize("read_again", [False, True])
+def test_a_norm_added_to_a_norm(device, channels, read_again):
+    def block(m, x, y, weight, bias):
+        skip = m.F.batch_norm(y * 2 + 5, None, None, weight, bias, training=True)
+        out = m.F.relu(norm(x, m.F) + skip)
+        return out * skip if read_again else out
+
+    shape = (4, channels, 5, 5)
+    check(device, block, shape, shape, (channels,), (channels,), dtypes=["float32", "float64"], slack=5)
+
+
+@fused
+def test_a_max_pool_picks_before_the_norm_is_computed(device):
+    x, seed = images(device, True), hs.ones(4, 3, 2, 2, device=device)
+    with backend_calls(device) as calls:
+        F.max_pool2d(F.relu(norm(x)), 2).backward(seed)
+    forward = ["batch_norm_statistics", "max_pool2d", "batch_norm_apply"]
+    assert calls == [*forward, "batch_norm_sums", "pooled_norm_input_gradient"]
+
+
+POOLS = {
+    "overlapping": lambda F, x: F.max_pool2d(x, 3, 2, 1),
+    "dilated": lambda F, x: F.max_pool2d(x, (2, 3), 1, 1, 2, ceil_mode=True),
+    "adaptive": lambda F, x: F.adaptive_max_pool2d(x, (3, 2)),
+}
+
+
+@pytest.mark.parametrize("pool", POOLS)
+@pytest.mark.parametrize("channels, relu, training", [(3, False, True), (24, True, True), (24, True, False)])
+def test_a_pooled_norm_whose_weights_are_positive_negative_and_zero(device, pool, channels, relu, training):
+    def block(m, x, weight, bias, mean, variance):
+        out = m.F.batch_norm(x, *((None, None) if training else (mean, variance)), weight, bias, training=training)
+        out = POOLS[pool](m.F, m.F.relu(out) if relu else out)
+        return out * out + out
+
+    weight, bias = given([1.5, -0.5, 0.0] * (channels // 3)), given([0.25] * channels)
+    running = Input((channels,), uniform(0.5, 1), grad=False)
+    check(device, block, (2, channels, 7, 6), weight, bias, running, running, dtypes=["float32", "float64"], slack=5)
+
+
+@pytest.mark.parametrize("dtype", [hs.float16, hs.bfloat16])
+def test_pooled_and_added_norms_in_16_bits_match_float32(device, dtype):
+    x, y = (hs.randn(4, 16, 9, 9, device=device).to(dtype) for _ in range(2))
+    weight, seed = hs.tensor([1.0, -1.0] * 8, device=device), hs.randn(4, 16, 5, 5, device=device).to(dtype)
+
+    def run(dtype):
+        first, second = (each.detach().to(dtype).requires_grad_() for each in (x, y))
+        pooled = F.max_pool2d(F.relu(F.batch_norm(first, None, None, weight, training=True)), 3, 2, 1)
+        out = pooled + (norm(second) + norm(first))[:, :, :5, :5]
+        out.backward(seed.to(dtype))
+        return [each.float() for each in (out.detach(), first.grad, second.grad)]
+
+    for got, expected in zip(run(dtype), run(hs.float32), strict=True):
+        assert (got - expected).abs().max().item() < 0.02 * expected.abs().max().item()
 
 
 def test_every_intermediate_may_have_a_second_reader(device):
@@ -96,6 +153,10 @@ def test_each_op_keeps_the_grad_mode_of_its_call(device):
     with hs.no_grad():
         assert not F.relu(tracked).requires_grad
         tracked.numpy()
+        added = F.relu(norm(skip) + norm(x))
+    pending = F.relu(norm(x))
+    with hs.no_grad():
+        assert not F.max_pool2d(pending, 2).requires_grad and not added.requires_grad
     F.relu(constant + skip).sum().backward()
     assert x.grad is None and skip.grad is not None
     tracked.sum().backward()
@@ -103,10 +164,11 @@ def test_each_op_keeps_the_grad_mode_of_its_call(device):
 
 
 @pytest.mark.parametrize("overwritten", [0, 1])
-def test_overwriting_an_input_launches_first(device, overwritten):
+@pytest.mark.parametrize("prepare", [lambda skip: skip, norm], ids=["plain", "norm"])
+def test_overwriting_an_input_launches_first(device, overwritten, prepare):
     inputs = images(device), images(device)
-    expected = torchvision_style(*inputs).clone()
-    out = torchvision_style(*inputs)
+    expected = torchvision_style(inputs[0], prepare(inputs[1])).clone()
+    out = torchvision_style(inputs[0], prepare(inputs[1]))
     inputs[overwritten][1:].zero_()
     assert hs.equal(out, expected)
 

@@ -46,6 +46,13 @@ class Running(NamedTuple):
     momentum: float | None
 
 
+class Skip(NamedTuple):
+    """What is added to a batch norm's result: `values`, or with `statistics`, their own batch norm."""
+
+    values: Array
+    statistics: Array | None = None
+
+
 class NormGradients(NamedTuple):
     """What the first pass of a batch norm's backward leaves for the second."""
 
@@ -154,7 +161,7 @@ class Backend(Protocol):
         """
 
     def batch_norm_apply(
-        self, x: Array, statistics: Array, skip: Array | None, relu: bool, need_mask: bool
+        self, x: Array, statistics: Array, skip: Skip | None, relu: bool, need_mask: bool
     ) -> tuple[Array, Array | None]:
         """relu((x - mean) * (weight / std) + bias + skip), where `skip` has the shape and type of `x`.
 
@@ -172,10 +179,20 @@ class Backend(Protocol):
     def batch_norm_input_gradient(self, sums: NormGradients, x: Array, statistics: Array, count: int | None) -> Array:
         """The second pass. `count` is how many values per channel the statistics came from; None for running ones."""
 
-    def max_pool2d(self, x: Array, window: Window, shape: Shape) -> tuple[Array, Array]:
-        """The result, and where each maximum was, in a form of the back end's own."""
+    def max_pool2d(
+        self, x: Array, window: Window, shape: Shape, statistics: Array | None = None
+    ) -> tuple[Array, Array]:
+        """The result, and where each maximum was, in a form of the back end's own.
+
+        With a batch norm's `statistics`, the result has the value of `x` that they would make largest.
+        """
 
     def max_pool2d_backward(self, grad: Array, where: Array, window: Window, shape: Shape) -> Array: ...
+
+    def pooled_norm_input_gradient(
+        self, sums: NormGradients, where: Array, window: Window, x: Array, statistics: Array, count: int | None
+    ) -> Array:
+        """`max_pool2d_backward` of `sums.output`, and then `batch_norm_input_gradient`. `sums` has no mask."""
 
     def avg_pool2d(self, x: Array, window: Window, shape: Shape) -> Array: ...
 

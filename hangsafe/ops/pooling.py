@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
+from hangsafe import fusion
 from hangsafe.array import Array
 from hangsafe.autograd.graph import result
 from hangsafe.backends.interface import Resize, Window
@@ -18,7 +19,9 @@ from hangsafe.tensors import Tensor
 
 
 def _image_size(op: str, input: Tensor) -> Shape:
-    shape = arguments.floating(op, input._array).shape
+    shape = input.shape
+    if not input.dtype.is_floating_point:  # asked first, since reading a deferred tensor's array would launch it
+        arguments.floating(op, input._array)
     if len(shape) not in (3, 4) or 0 in shape[-2:]:
         raise ValueError(f"{op}: got input of shape {shape}, expected (N, C, H, W) or (C, H, W), with some pixels")
     return shape[-2:]
@@ -52,6 +55,8 @@ def _pool(pool: Callable[[Tensor, Window, Shape], Tensor], input: Tensor, window
 
 
 def _max(input: Tensor, window: Window, shape: Shape) -> Tensor:
+    if (fused := fusion.max_pool(input, window, shape)) is not None:
+        return fused
     x = input._array
     before = x.shape
     out, where = x.backend.max_pool2d(x, window, shape)

@@ -54,6 +54,7 @@ class CpuBackend:
 
     max_pool2d = pooling.max_pool2d
     max_pool2d_backward = pooling.max_pool2d_backward
+    pooled_norm_input_gradient = pooling.pooled_norm_input_gradient
     avg_pool2d = pooling.avg_pool2d
     avg_pool2d_backward = pooling.avg_pool2d_backward
     resize = resizing.resize

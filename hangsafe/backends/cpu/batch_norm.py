@@ -10,7 +10,7 @@ import numpy as np
 from hangsafe import dtypes
 from hangsafe.array import Array
 from hangsafe.backends.cpu.array import Values, adopt, adopt_image, quiet, read, read_image, store, zero_unless
-from hangsafe.backends.interface import Backend, NormGradients, Running
+from hangsafe.backends.interface import Backend, NormGradients, Running, Skip
 
 
 def _channel_sums(images: Values) -> Values:
@@ -65,17 +65,22 @@ def _update(running: Running, mean: Values, variance: Values, count: int) -> Non
             store(average, (1 - share) * read(average).astype(np.float64) + share * value)
 
 
-@quiet
-def batch_norm_apply(
-    backend: Backend, x: Array, statistics: Array, skip: Array | None, relu: bool, need_mask: bool
-) -> tuple[Array, Array | None]:
+def _normalize(x: Array, statistics: Array) -> Values:
     images = read_image(x)
     mean, _, scale, bias = read(statistics)
     result = images - _along_row(mean, images)
     result *= _along_row(scale, images)
     result += _along_row(bias, images)
+    return result
+
+
+@quiet
+def batch_norm_apply(
+    backend: Backend, x: Array, statistics: Array, skip: Skip | None, relu: bool, need_mask: bool
+) -> tuple[Array, Array | None]:
+    result = _normalize(x, statistics)
     if skip is not None:
-        result += read_image(skip)
+        result += read_image(skip.values) if skip.statistics is None else _normalize(skip.values, skip.statistics)
     mask = None
     if relu:
         np.maximum(result, 0, out=result)

@@ -9,9 +9,9 @@ import numpy as np
 
 from hangsafe import dtypes
 from hangsafe.array import Array
-from hangsafe.backends.cpu import taps
-from hangsafe.backends.cpu.array import Values, adopt_image, quiet, read_image
-from hangsafe.backends.interface import Backend, Window
+from hangsafe.backends.cpu import batch_norm, taps
+from hangsafe.backends.cpu.array import Values, adopt_image, quiet, read, read_image
+from hangsafe.backends.interface import Backend, NormGradients, Window
 from hangsafe.backends.windows import pool_links
 from hangsafe.layout import Shape
 
@@ -39,12 +39,18 @@ def _max_along(images: Values, positions: Values, axis: int, size: int, window: 
 
 
 @quiet
-def max_pool2d(backend: Backend, x: Array, window: Window, shape: Shape) -> tuple[Array, Array]:
+def max_pool2d(
+    backend: Backend, x: Array, window: Window, shape: Shape, statistics: Array | None = None
+) -> tuple[Array, Array]:
     """`where` counts pixels, row by row, within each image."""
-    height, width = x.shape[2:]
-    pixels = np.arange(height * width, dtype=np.int32).reshape(1, height, width, 1)
-    best, where = _max_along(read_image(x), pixels, 2, shape[3], window)
+    count, channels, height, width = x.shape
+    images, pixels = read_image(x), np.arange(height * width, dtype=np.int32).reshape(1, height, width, 1)
+    keys = images if statistics is None else images * np.sign(read(statistics)[2])
+    best, where = _max_along(keys, pixels, 2, shape[3], window)
     best, where = _max_along(best, where, 1, shape[2], window)
+    if statistics is not None:
+        flat = images.reshape(count, height * width, channels), where.reshape(count, shape[2] * shape[3], channels)
+        best = np.take_along_axis(*flat, axis=1).reshape(where.shape)
     return adopt_image(backend, best, x.dtype), adopt_image(backend, where, dtypes.int32)
 
 
@@ -58,6 +64,13 @@ def max_pool2d_backward(backend: Backend, grad: Array, where: Array, window: Win
     result = np.zeros(math.prod(shape), grads.dtype)
     np.add.at(result, places.ravel(), grads.ravel())
     return adopt_image(backend, result.reshape(count, height, width, channels), grad.dtype)
+
+
+def pooled_norm_input_gradient(
+    backend: Backend, sums: NormGradients, where: Array, window: Window, x: Array, statistics: Array, count: int | None
+) -> Array:
+    spread = max_pool2d_backward(backend, sums.output, where, window, x.shape)
+    return batch_norm.batch_norm_input_gradient(backend, sums._replace(output=spread), x, statistics, count)
 
 
 @quiet

@@ -153,6 +153,7 @@ class CudaBackend:
 
     max_pool2d = pooling.max_pool2d
     max_pool2d_backward = pooling.max_pool2d_backward
+    pooled_norm_input_gradient = pooling.pooled_norm_input_gradient
     avg_pool2d = resampling.avg_pool2d
     avg_pool2d_backward = resampling.avg_pool2d_backward
     resize = resampling.resize

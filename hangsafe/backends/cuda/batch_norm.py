@@ -29,13 +29,14 @@ class _Pass(NamedTuple):
     lanes: int  # the most threads across a block; a reduction's must fit a warp
     unroll: int  # rows that a thread has in flight
     resident: int  # blocks for each multiprocessor
+    reduces: bool  # then its lanes are a template argument
 
 
 _PASSES = {
-    "norm_statistics": _Pass(32, 8, 2),
-    "norm_apply": _Pass(256, 2, 16),
-    "norm_sums": _Pass(32, 4, 2),
-    "norm_input_gradient": _Pass(256, 2, 16),
+    "norm_statistics": _Pass(32, 8, 2, True),
+    "norm_apply": _Pass(256, 2, 16, False),
+    "norm_sums": _Pass(32, 4, 2, True),
+    "norm_input_gradient": _Pass(256, 2, 16, False),
 }
 
 
@@ -44,11 +45,12 @@ class _Plan(NamedTuple):
     grid: tuple[int, int]
     rows: int
     channels: int
+    lanes: int
 
 
 @lru_cache(maxsize=4096)
-def _plan(name: str, shape: Shape, dtype: DType, multiprocessors: int, *flags: bool) -> _Plan:
-    most_lanes, unroll, resident = _PASSES[name]
+def _plan(name: str, shape: Shape, dtype: DType, multiprocessors: int, *flags: object) -> _Plan:
+    most_lanes, unroll, resident, reduces = _PASSES[name]
     channels, rows = shape[1], shape[0] * shape[2] * shape[3]
     width = elementwise.pack_width(channels, dtype)
     lanes = min(most_lanes, 1 << (max(channels // width, 1) - 1).bit_length())
@@ -56,8 +58,8 @@ def _plan(name: str, shape: Shape, dtype: DType, multiprocessors: int, *flags: b
     slabs = max(blocks_for(rows, THREADS // lanes * unroll), 1)
     # As many rounds as the full grid would need, with the fewest blocks that do it, so that none is left over.
     rounds = blocks_for(slabs, max(resident * multiprocessors // max(columns, 1), 1))
-    launch = kernel(_FILE, name, dtype, width, lanes, unroll, *flags)
-    return _Plan(launch, (columns, blocks_for(slabs, rounds)), rows, channels)
+    launch = kernel(_FILE, name, dtype, width, *([lanes] if reduces else []), unroll, *flags)
+    return _Plan(launch, (columns, blocks_for(slabs, rounds)), rows, channels, lanes)
 
 
 def _scratch(queue: Queue, plan: _Plan) -> CudaArray | int:
@@ -113,15 +115,16 @@ def batch_norm_statistics(
 
 
 def batch_norm_apply(
-    backend: CudaBackend, x: CudaArray, statistics: CudaArray, skip: CudaArray | None, relu: bool, need_mask: bool
+    backend: CudaBackend, x: CudaArray, statistics: CudaArray, skip: Any, relu: bool, need_mask: bool
 ) -> tuple[CudaArray, CudaArray | None]:
     queue = backend.queue()
-    launch, grid, rows, channels = _plan("norm_apply", x.shape, x.dtype, queue.gpu.multiprocessors, bool(skip), relu)
+    kind = "no_skip" if skip is None else "plain_skip" if skip.statistics is None else "normalized_skip"
+    launch, grid, rows, channels, lanes = _plan("norm_apply", x.shape, x.dtype, queue.gpu.multiprocessors, kind, relu)
     out, mask = new_image(queue, x.shape, x.dtype), None
     if relu and need_mask:
         mask = queue.empty((rows, channels // elementwise.pack_width(channels, x.dtype)), dtypes.uint8)
-    skip = skip and as_image(queue, skip)
-    launch(queue, "batch_norm", grid, as_image(queue, x), skip, statistics, out, mask, rows, channels)
+    added = (None, None) if skip is None else (as_image(queue, skip.values), skip.statistics)
+    launch(queue, "batch_norm", grid, as_image(queue, x), statistics, *added, out, mask, rows, channels, lanes)
     return out, mask
 
 
@@ -152,5 +155,5 @@ def batch_norm_input_gradient(
     out = new_image(queue, x.shape, x.dtype)
     totals = arranged(queue, sums.weight, (1,)), arranged(queue, sums.bias, (1,))
     arrays = as_image(queue, sums.output), sums.mask, as_image(queue, x), statistics, *totals, out
-    plan.kernel(queue, "batch_norm backward", plan.grid, *arrays, plan.rows, plan.channels, 1 / count if count else 0)
+    plan.kernel(queue, "batch_norm backward", plan.grid, *arrays, *plan[2:], 1 / count if count else 0)
     return out

@@ -3,6 +3,7 @@
 import ctypes
 import hashlib
 import os
+import re
 import subprocess
 import tempfile
 from functools import cache
@@ -14,13 +15,18 @@ SHIM = Path(__file__).with_name("cuda_on_host.h")
 CACHE = Path(tempfile.gettempdir(), f"hangsafe-simulated-kernels-{os.getuid()}")
 
 
+def with_headers(file):
+    """The shim stands in for the intrinsics."""
+    if file == "intrinsics.cuh":
+        return ""
+    return re.sub(r'#include "(.+)"', lambda match: with_headers(match[1]), compiler.source(file))
+
+
 @cache
 def build(file, instance):
-    common = compiler.source("common.cuh").replace('#include "intrinsics.cuh"', "")
     source = f"""{SHIM.read_text()}
         namespace device {{
-        {common}
-        {compiler.source(file).replace('#include "common.cuh"', "")}
+        {with_headers(file)}
         extern "C" void run(unsigned columns, unsigned rows, unsigned threads, const char* packed) {{
           run_grid([] {{ call(&{instance}); }}, columns, rows, threads, packed);
         }}

@@ -1,6 +1,6 @@
 // Max pooling on channels-last images. blockIdx.x is a row of the result, and a thread does V channels of a pixel.
 // A KERNEL and STRIDE that are not 0 stand for square, undilated windows, whose loops can then be unrolled.
-#include "common.cuh"
+#include "norm.cuh"
 
 // The windows along one axis. With no kernel they adapt to the output's size.
 struct Axis {
@@ -32,9 +32,11 @@ struct alignas(8) Windows {
   Axis down, across;
 };
 
-// `where` gets the winner's number within its window, which usually fits a byte.
-template <class T, int V, class Tap, int KERNEL, int STRIDE>
-__global__ void max_pool(Mark mark, const T* x, T* out, Tap* where, int channels, Windows windows) {
+// `where` gets the winner's number within its window, which usually fits a byte. With NORM, the winner is the value
+// that a batch norm with these `statistics` makes largest.
+template <class T, int V, class Tap, int KERNEL, int STRIDE, bool NORM>
+__global__ void max_pool(Mark mark, const T* x, const Working<T>* statistics, T* out, Tap* where, int channels,
+                         Windows windows) {
   begin(mark);
   using C = Working<T>;
   const Axis down = windows.down.fixed<KERNEL, STRIDE>(), across = windows.across.fixed<KERNEL, STRIDE>();
@@ -47,9 +49,12 @@ __global__ void max_pool(Mark mark, const T* x, T* out, Tap* where, int channels
     // Starting from the first pixel inside the image leaves a right answer when all are minus infinity.
     int first = (max(-top, 0) + down.dilation - 1) / down.dilation * width +
                 (max(-left, 0) + across.dilation - 1) / across.dilation;
+    Pack<C, V> sign;
+    if (NORM) sign = load<V>(statistics + 2 * channels + channel);
     C best[V];
     int winner[V];
     for (int i = 0; i < V; ++i) {
+      sign[i] = NORM ? (sign[i] > 0) - (sign[i] < 0) : 1;
       best[i] = -__uint_as_float(0x7f800000);
       winner[i] = first;
     }
@@ -60,7 +65,7 @@ __global__ void max_pool(Mark mark, const T* x, T* out, Tap* where, int channels
       Pack<T, V> values = load<V>(inside ? x + (int64(y) * across.input + z) * channels + channel : x);
 #pragma unroll
       for (int i = 0; i < V; ++i) {
-        C value = values[i];
+        C value = C(values[i]) * sign[i];
         if (inside && (value > best[i] || value != value)) {
           best[i] = value;
           winner[i] = tap;
@@ -70,8 +75,11 @@ __global__ void max_pool(Mark mark, const T* x, T* out, Tap* where, int channels
     Pack<T, V> result;
     Pack<Tap, V> taps;
     for (int i = 0; i < V; ++i) {
-      result[i] = T(best[i]);
+      result[i] = T(best[i] * sign[i]);
       taps[i] = winner[i];
+      if (sign[i] != 0) continue;
+      int y = top + winner[i] / width * down.dilation, z = left + winner[i] % width * across.dilation;
+      result[i] = x[(int64(y) * across.input + z) * channels + channel + i];
     }
     int64 at = int64(blockIdx.x) * across.output * channels + place;
     store(out + at, result);
@@ -80,15 +88,26 @@ __global__ void max_pool(Mark mark, const T* x, T* out, Tap* where, int channels
 }
 
 // Each input pixel collects from the windows that it won, so there are no atomics and the result is repeatable.
-template <class T, int V, class Tap, int KERNEL, int STRIDE>
-__global__ void max_pool_backward(Mark mark, const T* grad, const Tap* where, T* out, int channels, Windows windows) {
+// With NORM, it then goes back through the batch norm of `x`.
+template <class T, int V, class Tap, int KERNEL, int STRIDE, bool NORM>
+__global__ void max_pool_backward(Mark mark, const T* grad, const Tap* where, const T* x, const Working<T>* statistics,
+                                  const Working<T>* weight_grad, const Working<T>* bias_grad, double share, T* out,
+                                  int channels, Windows windows) {
   begin(mark);
+  InputGradient<Working<T>, V> gradient;
+  int fetched = -1;  // a thread usually keeps its channels from pixel to pixel
   const Axis down = windows.down.fixed<KERNEL, STRIDE>(), across = windows.across.fixed<KERNEL, STRIDE>();
   int y = blockIdx.x % down.input;
   int64 image = int64(blockIdx.x / down.input) * down.output * across.output * channels;
   for (int place = (blockIdx.y * blockDim.x + threadIdx.x) * V; place < across.input * channels;
        place += gridDim.y * blockDim.x * V) {
     int z = unsigned(place) / channels, channel = place - z * channels;
+    int64 own = int64(blockIdx.x) * across.input * channels + place;
+    Pack<T, V> result;
+    if (NORM) {
+      result = load<V>(x + own);
+      if (channel != fetched) gradient.fetch(statistics, weight_grad, bias_grad, fetched = channel, channels, share);
+    }
     Working<T> sums[V] = {};
 #pragma unroll
     for (int up = 0; up < down.most_over(); ++up) {
@@ -107,8 +126,7 @@ __global__ void max_pool_backward(Mark mark, const T* grad, const Tap* where, T*
         }
       }
     }
-    Pack<T, V> result;
-    for (int i = 0; i < V; ++i) result[i] = T(sums[i]);
-    store(out + int64(blockIdx.x) * across.input * channels + place, result);
+    for (int i = 0; i < V; ++i) result[i] = T(NORM ? gradient(i, sums[i], result[i]) : sums[i]);
+    store(out + own, result);
   }
 }

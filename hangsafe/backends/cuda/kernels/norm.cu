@@ -3,21 +3,21 @@
 // A thread keeps V channels and strides over rows. A block is LANES such threads wide. Each direction takes two
 // passes: the reduction walks the rows backwards and the second pass forwards, so that each starts on the rows that
 // the kernel before it left in the L2 cache.
-#include "common.cuh"
+#include "norm.cuh"
 
 constexpr int THREADS = 256;
 
-template <int V, int LANES, int UNROLL>
+template <int V, int UNROLL>
 struct Place {
-  static constexpr int HEIGHT = THREADS / LANES;
-  int channel;
+  int height, channel;
   int64 first_row, row_step;
   bool active;
 
-  __device__ explicit Place(int channels)
-      : channel((blockIdx.x * LANES + threadIdx.x % LANES) * V),
-        first_row(int64(blockIdx.y) * HEIGHT * UNROLL + threadIdx.x / LANES),
-        row_step(int64(gridDim.y) * HEIGHT * UNROLL),
+  __device__ Place(int channels, int lanes)
+      : height(unsigned(THREADS) / lanes),
+        channel((blockIdx.x * lanes + threadIdx.x % lanes) * V),
+        first_row(int64(blockIdx.y) * height * UNROLL + threadIdx.x / lanes),
+        row_step(int64(gridDim.y) * height * UNROLL),
         active(channel < channels) {}
 };
 
@@ -90,7 +90,7 @@ __global__ void __launch_bounds__(THREADS)
                     int channels, double momentum, double eps) {
   begin(mark);
   using C = Working<T>;
-  Place<V, LANES, UNROLL> place(channels);
+  Place<V, UNROLL> place(channels, LANES);
   int channel = blockIdx.x * LANES * V + threadIdx.x, clamped = min(channel, channels - 1);
   Channel<C> own(clamped, weight, bias, running_mean, running_var, batches, momentum);
   C own_origin = x[clamped];
@@ -103,7 +103,7 @@ __global__ void __launch_bounds__(THREADS)
       Pack<T, V> values[UNROLL];
 #pragma unroll
       for (int u = 0; u < UNROLL; ++u) {
-        int64 from_end = rows - 1 - row - u * place.HEIGHT;
+        int64 from_end = rows - 1 - row - u * place.height;
         values[u] = from_end >= 0 ? load<V>(x + from_end * channels + place.channel) : origin;
       }
 #pragma unroll
@@ -160,36 +160,39 @@ __global__ void norm_running_statistics(Mark mark, const C* mean, const C* varia
   own.write_statistics(statistics + channel, channels, own.running_mean, own.running_var, eps);
 }
 
-// `mask` gets a byte for each V elements, with a bit for each that the ReLU let through.
-template <class T, int V, int LANES, int UNROLL, bool SKIP, bool RELU>
+enum Skip { no_skip, plain_skip, normalized_skip };
+
+// `mask` gets a byte for each V elements, with a bit for each that the ReLU let through. In the second passes `lanes`
+// is no template argument, so that a cold start has fewer instances to compile.
+template <class T, int V, int UNROLL, Skip SKIP, bool RELU>
 __global__ void __launch_bounds__(THREADS)
-    norm_apply(Mark mark, const T* x, const T* skip, const Working<T>* statistics, T* out, uint8* mask, int64 rows,
-               int channels) {
-  begin(mark);
+    norm_apply(Mark mark, const T* x, const Working<T>* statistics, const T* skip, const Working<T>* skip_statistics,
+               T* out, uint8* mask, int64 rows, int channels, int lanes) {
   using C = Working<T>;
-  Place<V, LANES, UNROLL> place(channels);
+  Place<V, UNROLL> place(channels, lanes);
+  begin(mark);
   if (!place.active) return;
-  Pack<C, V> mean = load<V>(statistics + place.channel);
-  Pack<C, V> scale = load<V>(statistics + 2 * channels + place.channel);
-  Pack<C, V> bias = load<V>(statistics + 3 * channels + place.channel);
+  Normalizer<C, V> normalize, normalize_skip;
+  normalize.fetch(statistics, place.channel, channels);
+  if (SKIP == normalized_skip) normalize_skip.fetch(skip_statistics, place.channel, channels);
   for (int64 row = place.first_row; row < rows; row += place.row_step) {
     Pack<T, V> values[UNROLL], skips[UNROLL];
 #pragma unroll
     for (int u = 0; u < UNROLL; ++u) {
-      if (row + u * place.HEIGHT >= rows) break;
-      int64 at = (row + u * place.HEIGHT) * channels + place.channel;
+      if (row + u * place.height >= rows) break;
+      int64 at = (row + u * place.height) * channels + place.channel;
       values[u] = load<V>(x + at);
       if (SKIP) skips[u] = load<V>(skip + at);
     }
 #pragma unroll
     for (int u = 0; u < UNROLL; ++u) {
-      if (row + u * place.HEIGHT >= rows) break;
-      int64 at = (row + u * place.HEIGHT) * channels + place.channel;
+      if (row + u * place.height >= rows) break;
+      int64 at = (row + u * place.height) * channels + place.channel;
       unsigned bits = 0;
 #pragma unroll
       for (int i = 0; i < V; ++i) {
-        C value = (C(values[u][i]) - mean[i]) * scale[i] + bias[i];
-        if (SKIP) value += C(skips[u][i]);
+        C value = normalize(i, values[u][i]);
+        if (SKIP) value += SKIP == normalized_skip ? normalize_skip(i, skips[u][i]) : C(skips[u][i]);
         bool blocked = RELU && value <= 0;
         bits |= unsigned(!blocked) << i;
         values[u][i] = T(blocked ? C(0) : value);
@@ -207,7 +210,7 @@ __global__ void __launch_bounds__(THREADS)
               T* combined, Working<T>* weight_grad, Working<T>* bias_grad, double* scratch, int64 rows, int channels) {
   begin(mark);
   using C = Working<T>;
-  Place<V, LANES, UNROLL> place(channels);
+  Place<V, UNROLL> place(channels, LANES);
   int channel = blockIdx.x * LANES * V + threadIdx.x;
   C inverse_std = statistics[channels + min(channel, channels - 1)];
   C sums[2][V] = {};
@@ -218,8 +221,8 @@ __global__ void __launch_bounds__(THREADS)
       unsigned bits[UNROLL];
 #pragma unroll
       for (int u = 0; u < UNROLL; ++u) {
-        if (row + u * place.HEIGHT >= rows) break;
-        int64 at = (rows - 1 - row - u * place.HEIGHT) * channels + place.channel;
+        if (row + u * place.height >= rows) break;
+        int64 at = (rows - 1 - row - u * place.height) * channels + place.channel;
         grads[u] = load<V>(grad + at);
         values[u] = load<V>(x + at);
         if (MORE) mores[u] = load<V>(more + at);
@@ -227,7 +230,7 @@ __global__ void __launch_bounds__(THREADS)
       }
 #pragma unroll
       for (int u = 0; u < UNROLL; ++u) {
-        if (row + u * place.HEIGHT >= rows) break;
+        if (row + u * place.height >= rows) break;
 #pragma unroll
         for (int i = 0; i < V; ++i) {
           C value = MORE ? C(grads[u][i]) + C(mores[u][i]) : C(grads[u][i]);
@@ -236,7 +239,7 @@ __global__ void __launch_bounds__(THREADS)
           sums[0][i] += value;
           sums[1][i] += value * (C(values[u][i]) - mean[i]);
         }
-        if (combined) store(combined + (rows - 1 - row - u * place.HEIGHT) * channels + place.channel, grads[u]);
+        if (combined) store(combined + (rows - 1 - row - u * place.height) * channels + place.channel, grads[u]);
       }
     }
   }
@@ -247,46 +250,37 @@ __global__ void __launch_bounds__(THREADS)
   weight_grad[channel] = totals[1] * inverse_std;
 }
 
-// `share` is 1 / count for the batch's own statistics, and 0 for running ones, which do not depend on the input.
-template <class T, int V, int LANES, int UNROLL, bool MASK>
+template <class T, int V, int UNROLL, bool MASK>
 __global__ void __launch_bounds__(THREADS)
     norm_input_gradient(Mark mark, const T* grad, const uint8* mask, const T* x, const Working<T>* statistics,
                         const Working<T>* weight_grad, const Working<T>* bias_grad, T* out, int64 rows, int channels,
-                        double share) {
-  begin(mark);
+                        int lanes, double share) {
   using C = Working<T>;
-  Place<V, LANES, UNROLL> place(channels);
+  Place<V, UNROLL> place(channels, lanes);
+  begin(mark);
   if (!place.active) return;
-  Pack<C, V> mean = load<V>(statistics + place.channel);
-  Pack<C, V> slope = load<V>(statistics + channels + place.channel);
-  Pack<C, V> scale = load<V>(statistics + 2 * channels + place.channel);
-  Pack<C, V> along = load<V>(weight_grad + place.channel);
-  Pack<C, V> level = load<V>(bias_grad + place.channel);
-#pragma unroll
-  for (int i = 0; i < V; ++i) {
-    slope[i] = share == 0 ? 0 : slope[i] * along[i] * C(share);
-    level[i] = share == 0 ? 0 : level[i] * C(share);
-  }
+  InputGradient<C, V> gradient;
+  gradient.fetch(statistics, weight_grad, bias_grad, place.channel, channels, share);
   for (int64 row = place.first_row; row < rows; row += place.row_step) {
     Pack<T, V> grads[UNROLL], values[UNROLL];
     unsigned bits[UNROLL];
 #pragma unroll
     for (int u = 0; u < UNROLL; ++u) {
-      if (row + u * place.HEIGHT >= rows) break;
-      int64 at = (row + u * place.HEIGHT) * channels + place.channel;
+      if (row + u * place.height >= rows) break;
+      int64 at = (row + u * place.height) * channels + place.channel;
       grads[u] = load<V>(grad + at);
       values[u] = load<V>(x + at);
       if (MASK) bits[u] = mask[uint64(at) / V];
     }
 #pragma unroll
     for (int u = 0; u < UNROLL; ++u) {
-      if (row + u * place.HEIGHT >= rows) break;
+      if (row + u * place.height >= rows) break;
 #pragma unroll
       for (int i = 0; i < V; ++i) {
         C value = MASK && !(bits[u] >> i & 1) ? C(0) : C(grads[u][i]);
-        grads[u][i] = T((value - level[i] - (C(values[u][i]) - mean[i]) * slope[i]) * scale[i]);
+        grads[u][i] = T(gradient(i, value, values[u][i]));
       }
-      store(out + (row + u * place.HEIGHT) * channels + place.channel, grads[u]);
+      store(out + (row + u * place.height) * channels + place.channel, grads[u]);
     }
   }
 }
