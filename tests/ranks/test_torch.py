@@ -74,3 +74,7 @@ def test_a_hang_is_named(job, name):
     assert (report["verdict"], report["cause"]["kind"]) == (verdict, cause)
     assert words in report["summary"]
     assert blamed_lines(report) == marked_lines(name)
+    if name in ("both_send_first", "stuck_on_a_queue"):
+        stacks = [stack for stack in report["threads"] if any(frame["native"] for frame in stack["frames"])]
+        paused = {thread["pid"] for stack in stacks for thread in stack["threads"]}
+        assert len(paused) == (name == "stuck_on_a_queue"), "only a rank that is outside a collective is paused"

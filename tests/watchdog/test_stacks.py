@@ -30,7 +30,7 @@ def test_identical_stacks_are_folded(parked):
     job, process = parked
 
     def sizes():
-        folded = stacks.folded(stacks.collect([process], [], native=False).stacks)
+        folded = stacks.folded(stacks.collect([process], [], paused=[]).stacks)
         return sorted(len(stack.threads) for stack in folded)
 
     assert job.until(lambda: sizes() == [1, 3], "three threads with one stack")
@@ -40,7 +40,7 @@ def test_a_stopped_process_gives_python_stacks_and_stays_stopped(parked):
     job, process = parked
     process.signal(signal.SIGSTOP)
     job.until(lambda: process.now().state == "T")
-    dumps = stacks.collect([process], [], native=True)
+    dumps = stacks.collect([process], [], paused=[process])
     assert len(dumps.stacks) == 4
     assert "no native stacks" in dumps.notes[0]
     assert process.now().state == "T"
@@ -53,6 +53,6 @@ def test_a_py_spy_that_blocks_is_given_up_and_its_target_resumed(parked, tmp_pat
     stuck.chmod(0o700)
     monkeypatch.setattr(stacks, "find_py_spy", lambda: str(stuck))
     monkeypatch.setattr(stacks, "DEADLINE_S", 0.5)
-    dumps = stacks.collect([process], [], native=True)
+    dumps = stacks.collect([process], [], paused=[process])
     assert dumps.notes == [f"no stacks for pid {process.pid}: py-spy did not answer in time."]
     assert process.now().state != "T"

@@ -6,7 +6,7 @@ import contextlib
 import os
 import signal
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -48,18 +48,16 @@ def sighting(hang: Hang, job: Job, journals: Journals) -> model.Report:
     return report
 
 
-def complete(hang: Hang, job: Job, journals: Journals, sources: Sequence[object], over: bool) -> model.Report:
-    """`over` says that the waits have ended since."""
+def complete(hang: Hang, job: Job, journals: Journals, over: bool, spared: Container[int] = ()) -> model.Report:
+    """`over` says that the waits have ended since. The `spared` pids are not paused for their native stacks."""
     involved = _involved(hang, job, journals)
     if over and hang.graph.stacks:
         dumps, late = stacks.Dumps(hang.graph.stacks), False
     else:
         # A native stack means pausing the process, which one that is working should be spared.
-        dumps, late = take_stacks(job, journals, involved, native=hang.verdict != "slow" and not over), over
+        paused = [] if over or hang.verdict == "slow" else [each for each in involved if each.pid not in spared]
+        dumps, late = take_stacks(job, journals, involved, paused), over
     _match_threads(hang, dumps.stacks, locate=not late)
-    for source in sources:
-        if not over and (with_stacks := getattr(source, "with_stacks", None)):
-            with_stacks(hang, dumps.stacks)
 
     report = sighting(hang, job, journals)
     report.threads = stacks.folded(dumps.stacks)
@@ -74,9 +72,19 @@ def complete(hang: Hang, job: Job, journals: Journals, sources: Sequence[object]
     return report
 
 
-def take_stacks(job: Job, journals: Journals, involved: list[Process], native: bool) -> stacks.Dumps:
+def only_in_collectives(hang: Hang) -> set[int]:
+    """The pids whose whole part in the hang is a recorded collective.
+
+    Their native frames would only show the library that waits, and py-spy takes a second to read PyTorch's symbols.
+    """
+    threads = [node for node in hang.reached if node.kind == "thread"]
+    others = {node.pid for node in threads if not (node.wait and node.wait["kind"] == "collective")}
+    return {node.pid for node in threads} - others
+
+
+def take_stacks(job: Job, journals: Journals, involved: list[Process], paused: list[Process]) -> stacks.Dumps:
     others = [process for process in job.processes() if process not in involved]
-    dumps = stacks.collect(involved, others, native)
+    dumps = stacks.collect(involved, others, paused)
     missing = {process.pid for process in involved} - {stack.threads[0].pid for stack in dumps.stacks}
     asked = [journal for journal in journals if journal.pid in missing][: stacks.MAX_PROCESSES]
     if asked:

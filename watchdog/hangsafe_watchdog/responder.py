@@ -47,7 +47,8 @@ class Responder:
         if self._job.owned and self.is_ours(hang):
             try:
                 with self._summary_if_late(hang):
-                    report = reporting.complete(hang, self._job, self._journals, self._sources, over)
+                    spared = reporting.only_in_collectives(hang)
+                    report = reporting.complete(hang, self._job, self._journals, over, spared)
             except Exception as error:  # the verdict is worth more than the stacks
                 report = reporting.sighting(hang, self._job, self._journals)
                 report.notes.append(f"there are no stacks, because of an internal error: {error!r}.")

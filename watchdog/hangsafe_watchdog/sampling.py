@@ -57,7 +57,7 @@ def diagnose(job: Job) -> model.Report:
     watch, hang = observe(job, job.stall_after * 1.5 + 1)
     if hang is None:
         return _nothing_stuck(watch, time.monotonic() - began)
-    report = reporting.complete(hang, job, watch.journals, watch.sources, over=False)
+    report = reporting.complete(hang, job, watch.journals, over=False)
     if hang.verdict == "stalled":
         report.notes.append(f"this rests on {duration(time.monotonic() - began)} of watching; --stall-after sets more.")
     return report
@@ -92,7 +92,7 @@ def _nothing_stuck(watch: JobWatch, seconds: float) -> model.Report:
     identity = model.Job(job.name, job.process.pid)
     report = model.Report(verdict, summary, model.Cause("none", hint), timestamp(), round(seconds, 3), identity)
     involved = [journal.process for journal in watch.journals if journal.process and journal.alive] or [job.process]
-    dumps = reporting.take_stacks(job, watch.journals, involved, native=False)
+    dumps = reporting.take_stacks(job, watch.journals, involved, paused=[])
     report.threads, report.notes = stacks.folded(dumps.stacks), dumps.notes
     report.environment = environment_of(job, job.process)
     return report

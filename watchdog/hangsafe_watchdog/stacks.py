@@ -52,12 +52,12 @@ class Dumps:
     notes: list[str] = field(default_factory=list)
 
 
-def collect(involved: list[Process], others: list[Process], native: bool) -> Dumps:
-    """The `others` are not paused, and may not be Python at all, so a failure there is worth no note."""
+def collect(involved: list[Process], others: list[Process], paused: list[Process]) -> Dumps:
+    """Only the `paused` get native frames. The `others` may not be Python at all, so a failure there gets no note."""
     deadline = time.monotonic() + DEADLINE_S
     processes = [*involved, *(process for process in others if _runs_python(process))][:MAX_PROCESSES]
     with ThreadPoolExecutor(_AT_ONCE) as pool:
-        results = list(pool.map(lambda each: _dump(each, native and each in involved, deadline), processes))
+        results = list(pool.map(lambda each: _dump(each, each in paused, deadline), processes))
     pids_by_problem: dict[tuple[str, str], list[str]] = {}
     for process, (stacks, problem) in zip(processes, results, strict=True):
         if problem and process in involved:

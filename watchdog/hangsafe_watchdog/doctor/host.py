@@ -55,7 +55,7 @@ def check_ptrace() -> Finding:
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as child:
         assert child.stdout
         child.stdout.readline()
-        dumps = stacks.collect([Process.find(child.pid) or Process(0, 0)], [], native=False)
+        dumps = stacks.collect([Process.find(child.pid) or Process(0, 0)], [], paused=[])
     if dumps.stacks:
         return Finding("ok", "ptrace", "allowed, so reports have py-spy's stacks")
     reason = dumps.notes[0].partition(": ")[2].rstrip(".") if dumps.notes else "py-spy gave no stacks"
