@@ -34,6 +34,7 @@ _LONGEST_SLEEP = 0.01
 _END_AFTER = 10.0  # seconds that a rank gets to handle its error
 _FORWARDING_SECONDS = 0.5  # for the launcher to pass on a rank's last output
 _TEXT_BYTES = 256
+_PIECE_BYTES = 8 << 20
 _OPS = {ReduceOp.SUM: "SUM", ReduceOp.PRODUCT: "PROD", ReduceOp.MAX: "MAX", ReduceOp.MIN: "MIN"}
 
 
@@ -77,17 +78,8 @@ class Mpi:
         threading.Thread(target=self._serve, name="MPI progress", daemon=True).start()
 
     def start(self, call: Call, source: Array, target: Array, overlaps: bool) -> Finish:
-        values, out = read(source), write(target)
-        communicator, mpi = self.communicator, self._mpi
-
-        def begin() -> Any:
-            if call.kind == "all_reduce":
-                return communicator.Iallreduce(mpi.IN_PLACE, out.reshape(-1), getattr(mpi, _OPS[call.op]))
-            if call.kind == "broadcast":
-                return communicator.Ibcast(_as_bytes(out), call.root)
-            return communicator.Iallgather(_as_bytes(values), _as_bytes(out))
-
-        transfer = self._submit(self._steps(call, begin), call.enqueue(self._group))
+        requests = self._requests(call, read(source), write(target))
+        transfer = self._submit(self._steps(call, requests), call.enqueue(self._group))
         if overlaps:
             self._advance()
             self._idle.wake()
@@ -95,7 +87,7 @@ class Mpi:
 
     def barrier(self) -> None:
         call = Call("barrier")
-        self._finish(self._submit(self._steps(call, None), call.enqueue(self._group)))
+        self._finish(self._submit(self._steps(call), call.enqueue(self._group)))
 
     def fail(self, error: Exception) -> None:
         """Makes every wait, now and later, raise `error`."""
@@ -110,7 +102,7 @@ class Mpi:
         if self._mpi.Is_finalized():
             return
         if not self.is_broken:
-            transfer = self._submit(self._steps(Call("exit"), None), None)
+            transfer = self._submit(self._steps(Call("exit")), None)
             self._idle.wake()
             limit = time.monotonic() + (grace_seconds() if has_failed else math.inf)
             with transfer.wait:
@@ -146,7 +138,7 @@ class Mpi:
         self._queue.append(transfer)
         return transfer
 
-    def _steps(self, call: Call, begin: Callable[[], Any] | None) -> Iterator[Any]:
+    def _steps(self, call: Call, requests: Iterator[Any] | None = None) -> Iterator[Any]:
         text = str(call).encode()
         digest = int.from_bytes(hashlib.blake2b(text, digest_size=7).digest(), "little")
         extremes = np.array([digest, -digest], np.int64)
@@ -154,9 +146,25 @@ class Mpi:
         yield self.communicator.Iallreduce(self._mpi.IN_PLACE, extremes, self._mpi.MAX)
         if extremes[0] != -extremes[1]:
             yield from self._disagree(text)
-        if begin is not None:
+        if requests is not None:
             self._spin_for = _TRANSFER_SPIN_SECONDS
-            yield begin()
+            yield from requests
+
+    def _requests(self, call: Call, values: Any, out: Any) -> Iterator[Any]:
+        """Moves the data in pieces, each of which is progress, so that a long transfer is not taken for a stall."""
+        communicator, mpi = self.communicator, self._mpi
+        if call.kind == "all_reduce":
+            for piece in _pieces(out.reshape(-1)):
+                yield communicator.Iallreduce(mpi.IN_PLACE, piece, getattr(mpi, _OPS[call.op]))
+        elif call.kind == "broadcast":
+            for piece in _pieces(_as_bytes(out)):
+                yield communicator.Ibcast(piece, call.root)
+        else:
+            rows = _as_bytes(out).reshape(self.size, values.nbytes)
+            for piece, places in zip(_pieces(_as_bytes(values)), _pieces(rows), strict=True):
+                gathered = np.empty(places.shape, np.uint8)
+                yield communicator.Iallgather(piece, gathered)
+                places[...] = gathered
 
     def _disagree(self, text: bytes) -> Iterator[Any]:
         texts = np.zeros(self.size, f"S{_TEXT_BYTES}")
@@ -210,6 +218,8 @@ class Mpi:
             transfer.wait.wake()
             if transfer.op is not None:
                 transfer.op.finish()
+        elif transfer.op is not None:
+            transfer.op.node.progress()
         return True
 
     def _serve(self) -> None:
@@ -237,6 +247,12 @@ class _Timer:
 
     def Test(self) -> bool:
         return time.monotonic() >= self._end
+
+
+def _pieces(values: Any) -> Iterator[Any]:
+    """Along the last axis."""
+    step = _PIECE_BYTES // values.itemsize
+    return (values[..., start : start + step] for start in range(0, values.shape[-1], step))
 
 
 def _as_bytes(values: Any) -> Any:

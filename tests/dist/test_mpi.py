@@ -27,6 +27,30 @@ def test_collectives_and_training_match_one_large_batch(tmp_path, ranks):
     assert job.stdout.count("passed") == ranks
 
 
+def test_a_long_transfer_goes_in_pieces_and_is_no_stall(tmp_path):
+    source = """
+        from hangsafe.dist import mpi
+
+        x, rows = hs.arange(21.0) + 100 * rank, [hs.empty(21), hs.empty(21)]
+        mpi._PIECE_BYTES = 16
+        dist.all_gather(rows, x)
+        assert [row.tolist() for row in rows] == [list(range(21)), list(range(100, 121))]
+        dist.broadcast(rows[rank], src=1)
+        assert rows[rank].tolist() == list(range(100, 121))
+
+        def over_a_slow_link(self, *arguments, requests=mpi.Mpi._requests):
+            for request in requests(self, *arguments):
+                yield from (request, mpi._Timer(0.5))
+
+        mpi.Mpi._requests = over_a_slow_link
+        dist.all_reduce(x)
+        assert x.tolist() == list(range(100, 142, 2))
+    """
+    job = run(tmp_path, source, watch=["--stall-after=1.5"])
+    assert job.returncode == 0, job.stderr
+    assert {report["verdict"] for report in job.reports} <= {"slow"}, job.stderr
+
+
 def test_different_calls_raise_on_every_rank_with_no_watcher(tmp_path):
     source = """
         x = hs.ones(2, 3) if rank == 2 else hs.ones(3, 2)
