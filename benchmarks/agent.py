@@ -25,7 +25,7 @@ for kind in ("Lock", "RLock"):
 """
 LOCK_ROWS = ["with Lock", "Lock.acquire + release", "with RLock", "RLock.acquire + release"]
 
-PAIRS_OF_JOBS = 16
+PAIRS_OF_JOBS = 40
 LOOP = """
 import os, time, torch
 torch.set_num_threads(1)

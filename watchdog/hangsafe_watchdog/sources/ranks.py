@@ -254,9 +254,9 @@ def _link_batches(graph: Graph) -> None:
     """A thread that waits for a PyTorch DataLoader waits for the worker that owes the next batch."""
     for batch in [node for node in graph.nodes.values() if node.kind == "torch-batch"]:
         words = batch.data.get("detail", "").split()
-        if len(words) == 3 and all(word.isdecimal() for word in words):
-            worker = thread_node(graph, int(words[2]), int(words[2]))
-            worker.facts["label"] = f"DataLoader worker {words[1]}"
+        if len(words) == 2 and all(word.isdecimal() for word in words):
+            worker = thread_node(graph, int(words[1]), int(words[1]))
+            worker.facts["label"] = f"DataLoader worker {words[0]}"
             batch.data.update({"targets": [worker.id], "activity": 0})
 
 
