@@ -22,9 +22,10 @@ def kernels(runner: contenders.Runner) -> list[tuple[str, float, float]]:
     """Each kernel's name, start and end in microseconds, in order of start."""
     contenders.seconds_for(runner, 5)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        contenders.seconds_for(runner, STEPS)
+        contenders.seconds_for(runner, 1 + STEPS)
     on_gpu = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
-    return sorted(((e.name, e.time_range.start, e.time_range.end) for e in on_gpu), key=lambda kernel: kernel[1])
+    runs = sorted(((e.name, e.time_range.start, e.time_range.end) for e in on_gpu), key=lambda kernel: kernel[1])
+    return runs[len(runs) // (1 + STEPS) :]  # in the first step the GPU waits for the profiler
 
 
 def print_shares(runs: list[tuple[str, float, float]]) -> None:

@@ -51,6 +51,7 @@ def compare(daemon: subprocess.Popen[bytes], captured: bool, pairs: int, steps: 
         seconds = {}
         for on in (True, False) if pair % 2 else (False, True):
             switch(on)
+            contenders.seconds_for(runners[on], 1)  # a daemon that has just been resumed has looks to catch up on
             seconds[on] = contenders.seconds_for(runners[on], steps)
         ratios.append(seconds[True] / seconds[False] - 1)
     ratios.sort()
@@ -65,7 +66,7 @@ def main() -> None:
     try:
         compare(daemon, captured=True, pairs=30, steps=25)
         # An uncaptured step is bound by the host, whose speed drifts, so the two of a pair must be close in time.
-        compare(daemon, captured=False, pairs=200, steps=1)
+        compare(daemon, captured=False, pairs=160, steps=1)
     finally:
         daemon.kill()
         daemon.wait()
