@@ -56,6 +56,11 @@ def train(channels: int, size: tuple[int, int], dtype: Any, rule: Any) -> None:
     optimizer.step()
 
 
+def convolve_pointwise(depth: int, filters: int, size: int) -> None:
+    x, weight = (hs.randn(*shape, device="cuda").half() for shape in ((1, depth, size, size), (filters, depth, 1, 1)))
+    F.batch_norm(F.conv2d(x, weight), None, None, training=True).sum().item()
+
+
 def main() -> int:
     unpool()
     leave_out_cudnn()
@@ -64,6 +69,8 @@ def main() -> int:
     train(64, (43, 27), hs.float16, optim.SGD)
     train(19, (21, 23), hs.float32, optim.AdamW)
     train(5, (21, 23), hs.float64, optim.SGD)
+    convolve_pointwise(64, 192, 231)
+    convolve_pointwise(128, 512, 199)
     hs.cuda.synchronize()
     sources = "".join(path.read_text() for path in compiler.SOURCES.glob("*.cu"))
     missed = set(re.findall(r"(\w+)\(Mark mark\b", sources)) - launched - {"delay"}  # which touches no memory

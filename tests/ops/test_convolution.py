@@ -1,5 +1,9 @@
+import numpy as np
 import pytest
 
+import hangsafe as hs
+from hangsafe import backends
+from hangsafe.nn import functional as F
 from tests.reference import ALL_FLOATS, LAYOUTS, Input, cases, check
 
 # input, weight, options
@@ -93,3 +97,23 @@ def test_batch_norm_after_a_narrow_convolution(device, shape, changed):
         return m.F.batch_norm(y, None, None, training=True)
 
     check(device, layer, shape, (shape[1], shape[1], 3, 3), grad=False, tf32=True, slack=2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [hs.float16, hs.bfloat16])
+@pytest.mark.parametrize("depth, filters", [(64, 64), (64, 256), (64, 384), (128, 64), (128, 512)])
+def test_a_large_pointwise_convolution_and_the_statistics_that_it_leaves(depth, filters, dtype):
+    """Small whole numbers make every sum exact. The last tile is ragged, and blocks differ in their number of tiles."""
+    width = 37 * backends.get("cuda").gpu.multiprocessors + 1
+    random = np.random.default_rng(0)
+    x = random.integers(-1, 3, (3, depth, 11, width)).astype(np.float32)
+    weight = random.integers(-1, 2, (filters, depth)).astype(np.float32)
+    expected = np.einsum("nchw,fc->nfhw", x, weight, optimize=True)
+
+    y = F.conv2d(*(hs.tensor(each, device="cuda").to(dtype) for each in (x, weight[:, :, None, None])))
+    assert y._array.storage.moments, "the project's own kernel was expected to run"
+    mean, variance = hs.zeros(filters, device="cuda"), hs.zeros(filters, device="cuda")
+    F.batch_norm(y, mean, variance, training=True, momentum=1.0)
+    assert np.array_equal(y.float().numpy(), expected)
+    np.testing.assert_allclose(mean.numpy(), expected.mean((0, 2, 3), np.float64), 1e-5, 1e-5)
+    np.testing.assert_allclose(variance.numpy(), expected.var((0, 2, 3), np.float64, ddof=1), 1e-4)

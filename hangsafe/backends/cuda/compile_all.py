@@ -36,6 +36,7 @@ _INSTANCES = {
     "delay": ["150"],
     "narrow_conv": ["float16, 16, 32, false", "float16, 32, 16, true", "bfloat16, 64, 7, false"],
     "narrow_conv_filter_gradient": ["float16, 16, 32", "bfloat16, 64, 7"],
+    "pointwise_conv": ["float16, 64, 8, 128", "bfloat16, 128, 2, 64"],
     "unfold": ["float16, 2, 21, 64", "bfloat16, 3, 3, 16"],
     "norm_statistics": ["{T}, 1, 32, 8", "float16, 8, 32, 8"],
     "norm_from_moments": ["float32"],

@@ -8,7 +8,7 @@ import struct
 from typing import TYPE_CHECKING
 
 from hangsafe import dtypes
-from hangsafe.backends.cuda import cudnn_plans, elementwise, narrow_conv, rounded, unfolding
+from hangsafe.backends.cuda import cudnn_plans, elementwise, narrow_conv, pointwise_conv, rounded, unfolding
 from hangsafe.backends.cuda.array import CudaArray
 from hangsafe.backends.cuda.cudnn_plans import Problem
 from hangsafe.backends.cuda.elementwise import as_image, new_image
@@ -56,6 +56,11 @@ def conv2d(backend: CudaBackend, x: CudaArray, weight: CudaArray, conv: Convolut
     x, weight = as_image(queue, x), rounded.as_filter(queue, weight, x.dtype)
     if narrow := narrow_conv.plan_for(x.shape, weight.shape, conv, x.dtype, queue.gpu.architecture):
         return narrow_conv.forward(queue, narrow, x, weight)
+    gpu = queue.gpu
+    if pointwise := pointwise_conv.plan_for(
+        x.shape, weight.shape, conv, x.dtype, gpu.architecture, gpu.multiprocessors
+    ):
+        return pointwise_conv.forward(queue, pointwise, x, weight, shape)
     if plan := unfolding.plan_for(weight.shape, conv, x.dtype):
         x, weight, conv = plan.image(queue, x, shape), plan.filter(queue, weight), unfolding.UNFOLDED
     out = new_image(queue, shape, x.dtype)
