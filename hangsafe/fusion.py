@@ -7,17 +7,18 @@ Fusing makes a longer op and leaves the shorter as it was, so an intermediate wi
 from __future__ import annotations
 
 import functools
+import sys
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from hangsafe import settings
 from hangsafe.aliasing import launch_before_overwrite
 from hangsafe.array import Array
-from hangsafe.autograd.graph import Edge, Node, Rule, edges_of
+from hangsafe.autograd.graph import Edge, Node, edges_of
 from hangsafe.autograd.modes import state
-from hangsafe.backends.interface import NormGradients, Skip, Window
+from hangsafe.backends.interface import Skip, Window
 from hangsafe.layout import Shape
+from hangsafe.ops import norm_gradients
 from hangsafe.tensors import Tensor, deferred
 
 # (what is deferred, the next op): what is deferred then. Each chain is one `batch_norm_apply`.
@@ -28,20 +29,20 @@ RULES = {
 }
 # Chains that keep or reverse each channel's order, so that a max pool can pick first and leave less to compute.
 _BEFORE_POOL = ("batch_norm", "batch_norm+relu")
-
-# Between the two backward passes: turns this device's sums into those that the input's gradient needs, and says how
-# many values per channel they cover (None for running statistics). Replicas that share statistics add theirs up here.
-Combine = Callable[[NormGradients], tuple[NormGradients, int | None]]
 _NO_EDGES: Sequence[Edge] = (None, None, None, None)
+_SHARED = -1
 
 
 class Deferred:
-    """A batch norm whose statistics are known, and what follows it. Edges are those of x, weight, bias and skip."""
+    """A batch norm whose statistics are known, and what follows it. Edges are those of x, weight, bias and skip.
 
-    __slots__ = ("chain", "shape", "dtype", "backend", "edges", "inputs", "combine", "outcome", "lock", "__weakref__")
+    `count` is as for `norm_gradients.chain`, or _SHARED, and then the first edge leads to the norm's second pass.
+    """
+
+    __slots__ = ("chain", "shape", "dtype", "backend", "edges", "inputs", "count", "outcome", "lock", "__weakref__")
 
     def __init__(
-        self, chain: str, x: Array, statistics: Array, skip: Skip | None, edges: Sequence[Edge], combine: Combine
+        self, chain: str, x: Array, statistics: Array, skip: Skip | None, edges: Sequence[Edge], count: int | None
     ) -> None:
         self.chain = chain
         self.shape = x.shape
@@ -49,7 +50,7 @@ class Deferred:
         self.backend = x.backend
         self.edges = edges
         self.inputs: tuple[Array, Array, Skip | None] | None = (x, statistics, skip)
-        self.combine = combine
+        self.count = count
         self.outcome: tuple[Array, Node | None]
         self.lock = threading.Lock()
         launch_before_overwrite(x.storage, self)
@@ -65,14 +66,16 @@ class Deferred:
                 x, statistics, skip = self.inputs
                 tracked = self.edges is not _NO_EDGES
                 out, mask = self.backend.batch_norm_apply(x, statistics, skip, self.chain.endswith("relu"), tracked)
-                self.outcome = out, self._node(self.chain, out, _backward, x, statistics, mask)
+                self.outcome = out, self._node(out, x, statistics, mask)
                 self.inputs = None
             return self.outcome
 
-    def _node(self, name: str, out: Array, rule: Rule, *saved: object) -> Node | None:
+    def _node(self, out: Array, *saved: object) -> Node | None:
         if self.edges is _NO_EDGES:
             return None
-        node = Node(name, out, self.edges, functools.partial(rule, self.combine), saved)
+        is_shared = self.count == _SHARED
+        rule = norm_gradients.first_pass if is_shared else functools.partial(norm_gradients.chain, self.count)
+        node = Node(self.chain, out, self.edges, rule, saved)
         node.terms = 2
         return node
 
@@ -82,12 +85,12 @@ class Deferred:
             if self.inputs is None or self.chain != "batch_norm":
                 return None
             x, statistics, _ = self.inputs
-            node = self._node(self.chain, x, _backward, x, statistics, None) if state.grad else None
+            node = self._node(x, x, statistics, None) if state.grad else None
             return Skip(x, statistics), node
 
     def pooled(self, window: Window, shape: Shape) -> Tensor | None:
         with self.lock:
-            if self.inputs is None or self.chain not in _BEFORE_POOL:
+            if self.inputs is None or self.chain not in _BEFORE_POOL or self.count == _SHARED:
                 return None
             x, statistics, _ = self.inputs
             tracked = state.grad and self.edges is not _NO_EDGES
@@ -95,8 +98,10 @@ class Deferred:
             out, mask = self.backend.batch_norm_apply(picked, statistics, None, self.chain.endswith("relu"), tracked)
             tensor = Tensor(out)
             if tracked:
+                rule = functools.partial(norm_gradients.pooled, self.count)
                 saved = window, where, picked, x, statistics, mask
-                tensor._node = self._node(f"{self.chain}+max_pool2d", out, _pooled_backward, *saved)
+                tensor._node = Node(f"{self.chain}+max_pool2d", out, self.edges, rule, saved)
+                tensor._node.terms = 2
                 tensor._requires_grad = True
             return tensor
 
@@ -110,13 +115,17 @@ class Deferred:
             if self.inputs is None:
                 return None
             x, statistics, earlier = self.inputs
-            return Deferred(RULES[self.chain, op], x, statistics, skip or earlier, edges, self.combine).tensor()
+            return Deferred(RULES[self.chain, op], x, statistics, skip or earlier, edges, self.count).tensor()
+
+
+def _deferred_in(tensor: Tensor) -> Deferred | None:
+    tensor._guard()  # which launches one from outside a captured step: a replay must read its memory
+    pending = tensor._pending
+    return pending if isinstance(pending, Deferred) else None
 
 
 def _skip_of(tensor: Tensor) -> tuple[Skip, Edge]:
-    tensor._guard()
-    pending = tensor._pending
-    if isinstance(pending, Deferred) and (found := pending.as_skip()):
+    if (pending := _deferred_in(tensor)) and (found := pending.as_skip()):
         return found
     values = tensor._array
     values.storage.before_read()  # so that a launch never waits for the engine while it holds the lock
@@ -124,10 +133,30 @@ def _skip_of(tensor: Tensor) -> tuple[Skip, Edge]:
     return Skip(values), edges[0] if edges else None
 
 
-def normalize(x: Array, statistics: Array, inputs: Sequence[Tensor | None], combine: Combine) -> Tensor:
+def normalize(x: Array, statistics: Array, inputs: Sequence[Tensor | None], count: int | None) -> Tensor:
     """The result of a batch norm whose `inputs` are its input, weight and bias."""
     edges = edges_of(inputs)
-    tensor = Deferred("batch_norm", x, statistics, None, (*edges, None) if edges else _NO_EDGES, combine).tensor()
+    return _start(x, statistics, (*edges, None) if edges else _NO_EDGES, count)
+
+
+def normalize_shared(
+    x: Array, statistics: Array, inputs: Sequence[Tensor | None], combine: norm_gradients.Combine
+) -> Tensor:
+    """The same, where replicas or ranks meet in the backward pass.
+
+    They must meet once and in the same order, whichever results each has read and when. So the node that meets is made
+    now, and every chain leads to it.
+    """
+    edges = edges_of(inputs)
+    if not edges:
+        return _start(x, statistics, _NO_EDGES, _SHARED)
+    node = Node("batch_norm", x, edges, functools.partial(norm_gradients.second_pass, combine), (x, statistics))
+    node.terms = sys.maxsize
+    return _start(x, statistics, (node, None, None, None), _SHARED)
+
+
+def _start(x: Array, statistics: Array, edges: Sequence[Edge], count: int | None) -> Tensor:
+    tensor = Deferred("batch_norm", x, statistics, None, edges, count).tensor()
     if not settings.current().fusion:
         _ = tensor._array
     return tensor
@@ -135,8 +164,8 @@ def normalize(x: Array, statistics: Array, inputs: Sequence[Tensor | None], comb
 
 def fuse(op: str, tensor: Tensor, other: Tensor | None = None) -> Tensor | None:
     """The deferred result of `op(tensor, other)`, if a rule covers it."""
-    pending = tensor._pending
-    if not isinstance(pending, Deferred) or (pending.chain, op) not in RULES:
+    pending = _deferred_in(tensor)
+    if pending is None or (pending.chain, op) not in RULES:
         return None
     if other is not None:
         like = other._pending or other._array
@@ -147,40 +176,6 @@ def fuse(op: str, tensor: Tensor, other: Tensor | None = None) -> Tensor | None:
 
 def max_pool(tensor: Tensor, window: Window, shape: Shape) -> Tensor | None:
     """The pooled tensor, if it is a deferred one that can be pooled before it is computed."""
-    pending = tensor._pending
-    return pending.pooled(window, shape) if isinstance(pending, Deferred) else None
-
-
-def _backward(
-    combine: Combine, grads: list[Array], needs: Sequence[bool], x: Array, statistics: Array, mask: Any
-) -> tuple[Array | None, ...]:
-    backend = x.backend
-    sums = backend.batch_norm_sums(grads, x, statistics, mask, needs[3])
-    grads.clear()  # frees the terms before the next allocation
-    grad_x = None
-    if needs[0]:
-        combined, count = combine(sums)
-        grad_x = backend.batch_norm_input_gradient(combined, x, statistics, count)
-    return grad_x, sums.weight, sums.bias, sums.output
-
-
-def _pooled_backward(
-    combine: Combine,
-    grads: list[Array],
-    needs: Sequence[bool],
-    window: Window,
-    where: Array,
-    picked: Array,
-    x: Array,
-    statistics: Array,
-    mask: Any,
-) -> tuple[Array | None, ...]:
-    """Only the picked values have a gradient, so the sums over them are those over all of `x`."""
-    backend = x.backend
-    sums = backend.batch_norm_sums(grads, picked, statistics, mask, True)
-    grads.clear()
-    grad_x = None
-    if needs[0]:
-        combined, count = combine(sums)
-        grad_x = backend.pooled_norm_input_gradient(combined, where, window, x, statistics, count)
-    return grad_x, sums.weight, sums.bias, None
+    pending = _deferred_in(tensor)
+    # A dilated window may lie wholly in the padding, where there is nothing to pick.
+    return pending.pooled(window, shape) if pending and window.dilation == (1, 1) else None

@@ -1,4 +1,5 @@
 import gc
+import math
 import os
 import subprocess
 import sys
@@ -97,7 +98,7 @@ def test_a_max_pool_picks_before_the_norm_is_computed(device):
 
 POOLS = {
     "overlapping": lambda F, x: F.max_pool2d(x, 3, 2, 1),
-    "dilated": lambda F, x: F.max_pool2d(x, (2, 3), 1, 1, 2, ceil_mode=True),
+    "ragged": lambda F, x: F.max_pool2d(x, (2, 3), (2, 4), 1, ceil_mode=True),
     "adaptive": lambda F, x: F.adaptive_max_pool2d(x, (3, 2)),
 }
 
@@ -113,6 +114,23 @@ def test_a_pooled_norm_whose_weights_are_positive_negative_and_zero(device, pool
     weight, bias = given([1.5, -0.5, 0.0] * (channels // 3)), given([0.25] * channels)
     running = Input((channels,), uniform(0.5, 1), grad=False)
     check(device, block, (2, channels, 7, 6), weight, bias, running, running, dtypes=["float32", "float64"], slack=5)
+
+
+def test_a_window_that_lies_wholly_in_the_padding(device):
+    x, weight = hs.randn(2, 3, 1, 1, device=device), hs.tensor([1.0, -1.0, 0.0], device=device)
+    out = F.max_pool2d(F.batch_norm(x, None, None, weight, training=True), 2, 1, 1, 2)
+    assert out.flatten().tolist() == [-math.inf] * 6
+
+
+def test_an_infinite_input_has_a_finite_gradient_with_running_statistics(device):
+    x = hs.full((2, 1, 2, 2), math.inf, device=device).requires_grad_()
+    F.batch_norm(x, hs.zeros(1, device=device), hs.full((1,), 4.0, device=device), eps=0.0).sum().backward()
+    assert x.grad.flatten().tolist() == [0.5] * 8
+
+
+def test_a_pool_names_an_argument_that_is_no_tensor():
+    with pytest.raises(TypeError, match="Tensor"):
+        F.max_pool2d(hs.zeros(SHAPE).numpy(), 2)
 
 
 @pytest.mark.parametrize("dtype", [hs.float16, hs.bfloat16])

@@ -9,10 +9,11 @@ from hangsafe import fusion
 from hangsafe.array import Array
 from hangsafe.backends.interface import Running
 from hangsafe.ops import arguments, shapes
+from hangsafe.ops.norm_gradients import Combine
 from hangsafe.tensors import Tensor
 
 # From x, weight, bias, the running statistics and eps: the whole batch's statistics, and how to share the backward.
-Sharing = Callable[[Array, Array | None, Array | None, Running | None, float], "tuple[Array, fusion.Combine]"]
+Sharing = Callable[[Array, Array | None, Array | None, Running | None, float], tuple[Array, Combine]]
 
 
 def batch_norm(
@@ -54,10 +55,9 @@ def batch_norm(
     scale, shift = per_channel("weight", weight, array), per_channel("bias", bias, array)
     if sharing is not None:
         statistics, combine = sharing(array, scale, shift, running, eps)
-        return fusion.normalize(array, statistics, (x, weight, bias), combine)
+        return fusion.normalize_shared(array, statistics, (x, weight, bias), combine)
     statistics = array.backend.batch_norm_statistics(array, scale, shift, running, training, eps)
-    covered = count if training else None
-    return fusion.normalize(array, statistics, (x, weight, bias), lambda sums: (sums, covered))
+    return fusion.normalize(array, statistics, (x, weight, bias), count if training else None)
 
 
 def per_channel(name: str, tensor: Tensor | None, x: Array) -> Array | None:

@@ -19,9 +19,8 @@ from hangsafe.tensors import Tensor
 
 
 def _image_size(op: str, input: Tensor) -> Shape:
-    shape = input.shape
-    if not input.dtype.is_floating_point:  # asked first, since reading a deferred tensor's array would launch it
-        arguments.floating(op, input._array)
+    # A deferred tensor is of a float type, and reading its array would launch it.
+    shape = (input._pending or arguments.floating(op, input._array)).shape
     if len(shape) not in (3, 4) or 0 in shape[-2:]:
         raise ValueError(f"{op}: got input of shape {shape}, expected (N, C, H, W) or (C, H, W), with some pixels")
     return shape[-2:]

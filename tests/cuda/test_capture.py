@@ -226,3 +226,13 @@ def test_a_step_that_never_replays_says_so():
     step = hs.capture(lambda by: x * by)
     with pytest.warns(RuntimeWarning, match="no replay"):
         assert [step(by).sum().item() for by in range(60)] == [3 * by for by in range(60)]
+
+
+@pytest.mark.parametrize("op", [F.relu, lambda x: F.max_pool2d(x, 2), lambda x: x + x], ids=["relu", "pool", "add"])
+def test_a_replay_sees_a_change_to_a_deferred_tensor_from_outside(op):
+    features = F.batch_norm(hs.randn(2, 4, 4, 4, device="cuda"), None, None, training=True)
+    step = hs.capture(lambda: op(features).abs().sum())
+    assert min(step().item() for _ in range(3)) > 0
+    features += hs.full(features.shape, -100.0, device="cuda")
+    F.relu(features, inplace=True)
+    assert step().item() == 0

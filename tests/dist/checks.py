@@ -8,6 +8,7 @@ import pytest
 
 import hangsafe as hs
 from hangsafe import dist, nn
+from hangsafe.nn import functional as F
 from hangsafe.nn.parallel import DistributedDataParallel
 from tests.dist.programs import assert_same_state, batches, pair, train
 
@@ -93,6 +94,23 @@ def buffers_follow_rank_zero(device):
         model.eval()(hs.ones(1, 2, device=device))  # alone, so it must need no collective
 
 
+def reading_on_one_rank_changes_no_gradient(device):
+    """A read launches what was deferred, and must not change how often or in what order the ranks meet."""
+    first, second = nn.SyncBatchNorm(4).to(device), nn.SyncBatchNorm(4).to(device)
+    x = hs.tensor(np.random.default_rng(dist.get_rank()).normal(size=(2, 4, 4, 4)).astype(np.float32), device=device)
+
+    def gradient(reads):
+        source = x.clone().requires_grad_()
+        skip = first(source * source)
+        if reads:
+            skip.mean().item()
+        y = F.relu(second(source) + skip)
+        ((y * skip).sum() + F.max_pool2d(skip, 2).exp().sum()).backward()
+        return source.grad.numpy()
+
+    np.testing.assert_allclose(gradient(dist.get_rank() == 0), gradient(False), 1e-4, 1e-4)
+
+
 def different_models_are_refused(device):
     last = dist.get_world_size() - 1
     model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 4 if dist.get_rank() == last else 3)).to(device)
@@ -114,6 +132,7 @@ def everything(device, dtypes, tolerance=2e-4):
         matches_one_large_batch(device, norm, capture=True, tolerance=tolerance)
     unused_parameters_and_accumulation(device)
     buffers_follow_rank_zero(device)
+    reading_on_one_rank_changes_no_gradient(device)
     different_models_are_refused(device)
     print(f"rank {dist.get_rank()} passed")
 

@@ -210,3 +210,24 @@ def test_capture_refuses_it_by_name():
     model = nn.DataParallel(nn.Linear(2, 2).cuda(), [0, 0])
     with pytest.raises(hs.CaptureError, match="nn.DataParallel"):
         hs.capture(lambda x: F.relu(model(x + 1)))(hs.ones(4, 2, device="cuda"))
+
+
+def test_a_shared_norm_with_several_readers_matches_one_large_batch(device):
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = nn.BatchNorm2d(4), nn.BatchNorm2d(4)
+
+        def forward(self, x):
+            skip = self.first(x * x)
+            return F.relu(self.second(x) + skip) * skip + F.max_pool2d(skip.relu(), 3, 1, 1)
+
+    whole, part = Block().to(device), nn.SyncBatchNorm.convert_sync_batchnorm(Block()).to(device)
+    x, seed = hs.randn(6, 4, 3, 3, device=device), hs.randn(6, 4, 3, 3, device=device)
+    gradients = []
+    for model in (whole, nn.DataParallel(part, [device] * 2)):
+        source = x.clone().requires_grad_()
+        model(source).backward(seed)
+        gradients.append([each.grad.numpy() for each in (source, *model.parameters())])
+    for expected, got in zip(*gradients, strict=True):
+        np.testing.assert_allclose(got, expected, 1e-4, 1e-4)

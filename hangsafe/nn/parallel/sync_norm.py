@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from hangsafe import compute, dtypes, fusion
+from hangsafe import compute, dtypes
 from hangsafe.array import Array
 from hangsafe.backends.interface import NormGradients, Running
 from hangsafe.checks import keywords
@@ -17,6 +17,7 @@ from hangsafe.nn.norm import _BatchNorm
 from hangsafe.nn.parallel import threads
 from hangsafe.nn.parallel.replicas import move
 from hangsafe.ops.norm import Sharing
+from hangsafe.ops.norm_gradients import Combine
 
 _MEAN, _INVERSE_STD, _COUNT = 0, 1, 3  # rows of a part's statistics; the count takes the place of the bias
 
@@ -87,7 +88,7 @@ def _meet(layer: tuple[int, str], direction: str, value: Any, combine: Callable[
 
 def _statistics(
     layer: tuple[int, str], x: Array, weight: Array | None, bias: Array | None, running: Running | None, eps: float
-) -> tuple[Array, fusion.Combine]:
+) -> tuple[Array, Combine]:
     backend, count = x.backend, math.prod(x.shape[:1] + x.shape[2:])
     if count:
         part = backend.batch_norm_statistics(x, None, None, None, True, eps)

@@ -34,5 +34,8 @@ struct InputGradient {
     }
   }
 
-  __device__ C operator()(int i, C grad, C x) const { return (grad - level[i] - (x - mean[i]) * slope[i]) * scale[i]; }
+  __device__ C operator()(int i, C grad, C x) const {
+    C across = slope[i] == 0 ? 0 : (x - mean[i]) * slope[i];  // an infinite x times 0 would be NaN
+    return (grad - level[i] - across) * scale[i];
+  }
 };
