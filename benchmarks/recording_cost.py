@@ -66,7 +66,7 @@ def main() -> None:
     try:
         compare(daemon, captured=True, pairs=30, steps=25)
         # An uncaptured step is bound by the host, whose speed drifts, so the two of a pair must be close in time.
-        compare(daemon, captured=False, pairs=160, steps=1)
+        compare(daemon, captured=False, pairs=500, steps=1)
     finally:
         daemon.kill()
         daemon.wait()
