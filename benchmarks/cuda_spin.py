@@ -1,13 +1,17 @@
 """How the watcher sees a job that spins in one CUDA sync, and ones that loop over many. Needs a GPU and CuPy.
 
-Only the first should come to be seen in a CUDA call. Run this to check a new driver.
+Only those with 20 s kernels should come to be seen in a CUDA call. Run this to check a new driver or host. A stuck job
+that stays `running` has driver memory that changes, or stacks that show no CUDA call; its second line says which.
 """
 
 from __future__ import annotations
 
+import contextlib
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
+from pathlib import Path
 
 from hangsafe_watchdog.outside import spins
 from hangsafe_watchdog.outside.files import OpenFiles
@@ -52,17 +56,29 @@ def measure(pid: int) -> None:
     milliseconds = (time.process_time() - began) * 1000 / SAMPLES
     megabytes = sum(size for _, size in spins.driver_memory(thread)) / 1e6
     print(f"  {megabytes:.0f} MB watched, {milliseconds:.1f} ms a check: {', '.join(seen)}")
+    changed = [size for at, size in spins.driver_memory(thread) if spin._has_changed((at, size))]
+    print(f"  sizes of the chunks that have just changed: {changed}; its stacks show {spin._cuda_call()!r}")
+
+
+@contextlib.contextmanager
+def running(kernel_seconds: float) -> Iterator[int]:
+    with subprocess.Popen([sys.executable, "-c", JOB, str(kernel_seconds)], stdout=subprocess.PIPE) as job:
+        try:
+            assert job.stdout and job.stdout.readline()
+            yield job.pid
+        finally:
+            job.kill()
 
 
 def main() -> None:
+    print("clock:", Path("/sys/devices/system/clocksource/clocksource0/current_clocksource").read_text().strip())
     for kernel_seconds in 20, 0.2, 0.0002:
         print(f"kernels of {kernel_seconds} s")
-        with subprocess.Popen([sys.executable, "-c", JOB, str(kernel_seconds)], stdout=subprocess.PIPE) as job:
-            try:
-                assert job.stdout and job.stdout.readline()
-                measure(job.pid)
-            finally:
-                job.kill()
+        with running(kernel_seconds) as pid:
+            measure(pid)
+    print("kernels of 20 s, beside another process that keeps the GPU busy")
+    with running(0.01), running(20) as pid:
+        measure(pid)
 
 
 if __name__ == "__main__":

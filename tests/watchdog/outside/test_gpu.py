@@ -5,7 +5,10 @@ import subprocess
 
 import pytest
 
+from hangsafe_watchdog.outside import spins
 from hangsafe_watchdog.outside.kernels import dump_variables, kernel_names
+from hangsafe_watchdog.outside.processes import Observed
+from hangsafe_watchdog.procfs import Process
 from tests.jobs import Job, blamed_lines, run
 
 KILL = ["--stall-after=3", "--kill-after=3", "--on-hang=kill"]
@@ -18,8 +21,8 @@ DRIVER = """
 
 static void spin(int milliseconds) {
   struct timespec start, now;
-  clock_gettime(CLOCK_MONOTONIC, &start);
-  do clock_gettime(CLOCK_MONOTONIC, &now);
+  clock_gettime(CLOCK, &start);
+  do clock_gettime(CLOCK, &now);
   while ((now.tv_sec - start.tv_sec) * 1000 + (now.tv_nsec - start.tv_nsec) / 1000000 < milliseconds);
 }
 
@@ -60,13 +63,17 @@ STUCK_CUPY = '''
 '''
 
 
-@pytest.fixture(scope="module")
-def driver(tmp_path_factory):
+def build(path, clock):
     if not shutil.which("cc"):
         pytest.skip("needs a C compiler")
-    path = tmp_path_factory.mktemp("driver") / "libcuda.so.1"
-    subprocess.run(["cc", "-g", "-shared", "-fPIC", "-xc", "-", "-o", path], input=DRIVER, text=True, check=True)
+    command = ["cc", "-g", "-shared", "-fPIC", f"-DCLOCK={clock}", "-xc", "-", "-o", path]
+    subprocess.run(command, input=DRIVER, text=True, check=True)
     return {"DRIVER": str(path)}
+
+
+@pytest.fixture(scope="module")
+def driver(tmp_path_factory):
+    return build(tmp_path_factory.mktemp("driver") / "libcuda.so.1", "CLOCK_MONOTONIC")
 
 
 def hangs(job):
@@ -92,6 +99,23 @@ def test_a_thread_that_spins_in_one_sync_is_stalled_beside_a_heartbeat(tmp_path,
     assert report["cause"]["kind"] == "gpu-stalled"
     assert "cuStreamSynchronize" in report["summary"]
     assert blamed_lines(report) == {job.line("cuStreamSynchronize")}
+
+
+@pytest.mark.parametrize("library, expected", [("libcuda.so.1", "a sync"), ("libother.so", None)])
+def test_a_sync_that_is_only_ever_caught_reading_the_clock(tmp_path, monkeypatch, library, expected):
+    """This clock takes a system call, as any does on some hosts. The rare sample from outside the vDSO is dropped."""
+    monkeypatch.setattr(spins, "_is_sound", lambda frames: False)
+    monkeypatch.setattr(spins, "_is_in_vdso", lambda frames: True)
+    source = """
+        import ctypes, os
+        synchronize = ctypes.CDLL(os.environ["DRIVER"]).cuStreamSynchronize
+        print("pid", os.getpid(), flush=True)
+        synchronize(25_000)
+    """
+    with Job(tmp_path, source, env=build(tmp_path / library, "CLOCK_THREAD_CPUTIME_ID")) as job:
+        pid = int(job.until(lambda: job.stdout.split()[1:])[0])
+        process = Observed(Process.find(pid), stall_after=1)
+        assert spins.Spin(process, process.thread(pid, 0.0), 0.0)._cuda_call() == expected
 
 
 def test_a_loop_that_is_always_in_some_sync_is_working(tmp_path, driver):

@@ -15,6 +15,7 @@ from hangsafe.diagnosis.sites import Site
 from .. import procfs, stacks
 from . import memory
 from .calls import Call
+from .clock_callers import clock_callers
 from .processes import Observed
 from .threads import Thread
 
@@ -97,9 +98,14 @@ class Spin:
         found = [
             each.frames for each in stacks.native_stacks(process, stacks.DEADLINE_S) if each.threads[0].tid in tids
         ]
-        if not any(map(_is_sound, found)):
-            found = stacks.sampled_native_frames(process, tids) if any(map(_is_in_vdso, found)) else []
+        callers: list[set[str]] = []
+        if not any(map(_is_sound, found)) and any(map(_is_in_vdso, found)):
+            with clock_callers(self._thread.pid, self._thread.tid) as callers:
+                found = stacks.sampled_native_frames(process, tids)
         names = [_waiting_call(frames) for frames in found if _is_sound(frames)]
+        from_driver = sum(any(name.startswith("libcuda.so") for name in each) for each in callers)
+        if not names and from_driver > len(callers) / 2:
+            return "a sync"
         return max(names, key=names.count, default=None)
 
 

@@ -1,0 +1,56 @@
+"""Finds the library that a thread polls the clock for, where py-spy's unwinder cannot.
+
+If reading the clock takes a system call, a pause nearly always finds such a thread in the vDSO, from which py-spy loses
+the caller. But /proc gives a paused thread's stack pointer, and the caller's address lies just above that.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator
+
+from .. import procfs
+from . import memory
+
+_POLL_S = 0.002
+_WORDS = 32  # cover the frames of the vDSO and of libc
+_LIBC_WORDS = 4  # at most, in the frame of its clock_gettime
+_LIBC = ("libc.so", "libc-")
+
+
+@contextlib.contextmanager
+def clock_callers(pid: int, tid: int) -> Iterator[list[set[str]]]:
+    """Collects the likely callers each time that something else pauses the thread in the vDSO."""
+    code, callers, done = _code_of(pid), list[set[str]](), threading.Event()
+
+    def library_at(address: int) -> str:
+        return next((name for span, name in code if address in span), "")
+
+    def poll() -> None:
+        while not done.wait(_POLL_S):
+            fields = procfs.read(pid, f"task/{tid}/syscall").split()  # "running", or it ends with the two pointers
+            if len(fields) >= 3 and library_at(int(fields[-1], 16)) == "[vdso]":
+                words = memory.unpack(pid, int(fields[-2], 16), f"{_WORDS}Q") or ()
+                callers.append(_callers_of_libc([library_at(word) for word in words]))
+
+    poller = threading.Thread(target=poll, name="clock callers", daemon=True)
+    poller.start()
+    try:
+        yield callers
+    finally:
+        done.set()
+        poller.join()
+
+
+def _callers_of_libc(libraries: list[str]) -> set[str]:
+    """Unused words keep old addresses, so only one that closely follows a return into libc counts."""
+    after = (libraries[at + 1 :][:_LIBC_WORDS] for at, name in enumerate(libraries) if name.startswith(_LIBC))
+    return {next(filter(None, names), "") for names in after}
+
+
+def _code_of(pid: int) -> list[tuple[range, str]]:
+    rows = (line.split(maxsplit=5) for line in procfs.read(pid, "maps").splitlines())
+    executable = (row for row in rows if len(row) == 6 and "x" in row[1])
+    return [(range(*(int(end, 16) for end in row[0].split("-"))), os.path.basename(row[5])) for row in executable]
