@@ -27,7 +27,10 @@ def deadlock_report(snapshot: Snapshot) -> Report:
         return describe(hangs[0], job)
     # The proof took other processes' journals, so all that this one knows is what the watcher told it.
     victim = incident["victim"] if incident else None
-    waits = [wait for node in snapshot["nodes"] if (wait := node["wait"]) and wait["serial"] == victim]
+    # A rank is told through a listener that has idled since it joined, so its own waits give the line and the time.
+    real = [wait for node in snapshot["nodes"] if (wait := node["wait"]) and not node.get("idle")]
+    waits = [wait for wait in real if wait["serial"] == victim]
+    waits = waits or [wait for wait in real if wait["kind"] in ("collective", "stream")]
     sites = [Site(*wait["site"]).quoted() for wait in waits if wait["site"]]
     cause = Cause("cross-process", "read the watcher's report, which has the other processes' part.", sites)
     summary = message or "A watcher proved that this wait can never end."

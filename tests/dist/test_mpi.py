@@ -67,11 +67,13 @@ def test_different_calls_raise_on_every_rank_with_no_watcher(tmp_path):
 
 def test_after_a_proven_mismatch_the_survivors_raise_and_the_job_ends(tmp_path):
     source = """
-        import threading
-        x = hs.ones(3)
+        import threading, time
+        x, began = hs.ones(3), time.monotonic()
         try:
             dist.all_reduce(x) if rank == 0 else dist.broadcast(x)
-        except hs.DeadlockError:
+        except hs.DeadlockError as error:
+            assert 0 < error.report["seconds"] <= time.monotonic() - began + 0.001
+            assert "all_reduce(x) if" in error.report["cause"]["sites"][0]["code"]
             print(f"rank {rank} raised\\n", end="")
             threading.Event().wait()
     """
