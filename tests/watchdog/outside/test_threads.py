@@ -10,9 +10,9 @@ from hangsafe_watchdog.outside.calls import Call
 WAITING, RUNNABLE = Call("futex", number=64), Call("running")
 
 
-def moves(monkeypatch, *samples):
+def moves(monkeypatch, *samples, first=WAITING):
     """Each sample is (time, call, turns on a CPU so far), of a thread that began to wait at time 0."""
-    now, call, turns = 0, WAITING, 0
+    now, call, turns = 0, first, 0
     monkeypatch.setattr(threads, "call_of", lambda *_: call)
     monkeypatch.setattr(threads.Thread, "_read_usage", lambda _: threads.Usage(turns * 20e-6, turns))
     monkeypatch.setattr(threads.Thread, "_read_bytes", lambda _: 0)
@@ -47,3 +47,14 @@ def test_a_stack_dump_is_no_progress(monkeypatch, samples):
 )
 def test_an_answer_is_progress(monkeypatch, samples):
     assert moves(monkeypatch, *samples) == 1
+
+
+@pytest.mark.parametrize("after", [WAITING, Call("futex", number=64, timeout=0.005)], ids=["untimed", "timed"])
+def test_going_on_from_one_long_sleep_is_progress(monkeypatch, after):
+    assert moves(monkeypatch, (20.1, after, 1), first=Call("sleep", deadline=20)) == 1
+
+
+def test_taking_turns_between_a_sleep_and_a_timed_wait_is_progress_only_once(monkeypatch):
+    calls = [Call("sleep", deadline=at + 0.5) if at % 2 else Call("futex", deadline=at + 0.5) for at in range(2, 12)]
+    samples = [(at, call, at) for at, call in enumerate(calls, 2)]
+    assert moves(monkeypatch, *samples, first=Call("sleep", deadline=1.5)) == 1

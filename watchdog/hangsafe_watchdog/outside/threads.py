@@ -150,7 +150,11 @@ class Thread:
             return
         if call.kind == "running" and self._runnable_samples < _STARVED_SAMPLES:
             return  # caught between two tries
-        if call.timed and not _same_deadline(call, self.call):
+        if self.call.kind == "sleep" and self.tries == 1 and call.kind not in ("sleep", "stopped", "unknown"):
+            # The time in one sleep was excused, and must not count against whatever comes after it.
+            self.call, self.try_began, self._try_began_after = call, now, self.sampled_at
+            self.moved(now)
+        elif call.timed and not _same_deadline(call, self.call):
             if call != self.call or not self._try_lasts_beyond(now):
                 self.tries += 1
                 self.try_began, self._try_began_after = now, self.sampled_at
