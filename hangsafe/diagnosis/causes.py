@@ -158,7 +158,7 @@ def _at(node: Node) -> str:
 def _op_run_by(hang: Hang, thread: Node) -> Node | None:
     if thread.kind != "thread":
         return None
-    return next((node for node in hang.reached if node.kind == "op" and thread in hang.graph.blockers(node)), None)
+    return next((node for node in hang.ops if thread in hang.graph.blockers(node)), None)
 
 
 def _in_role(hang: Hang, node: Node) -> str:

@@ -45,6 +45,11 @@ class Hang:
         return from_any | self.graph.reach(self.waiters[:1])
 
     @cached_property
+    def ops(self) -> list[Node]:
+        """The engine's, among those reached."""
+        return [node for node in self.reached if node.kind == "op"]
+
+    @cached_property
     def is_cycle(self) -> bool:
         roots = set(self.roots)
         return any(blocker in roots for root in roots for blocker in self.graph.blockers(root))

@@ -75,8 +75,9 @@ def _story(hang: Hang) -> Story | None:
             uneven = _first([_left_loop(a[0].group.member, a[0], b[0]) for a in variants[:2] for b in variants[:2]])
             return Story("uneven-batches" if uneven else kind, waiters, found[:1], uneven=uneven)
 
+    states = {root: state for root in hang.roots if (state := _state_of(root))}
     for state, kind in _BY_STATE.items():
-        if found := [root for root in hang.roots if _state_of(root) == state]:
+        if found := [root for root in states if states[root] == state]:
             member = found[0].facts.get("member")
             clean = kind == "rank-missing" and member and not member.death
             uneven = (
