@@ -54,11 +54,29 @@ def test_a_skipped_all_reduce_is_tied_to_the_later_sync(tmp_path):
             queue.Queue().get()
     """
     # Finding rank 0's sync takes native dumps of PyTorch. If they come too late, rank 1's stall is reported by itself.
-    with watched(tmp_path, source, stall_after=12) as job:
+    with watched(tmp_path, source, stall_after=6) as job:
         report = first_hang(job)
         assert (report["verdict"], report["cause"]["kind"]) == ("stalled", "rank-stuck"), job.stderr
         assert "all_reduce" in report["summary"] and "Rank 1 has not got there" in report["summary"]
         assert f"(blocked at job.py:{job.line('values.cpu()')})" in report["summary"]
+        assert blamed_lines(report) == {job.line("queue.Queue().get()")}
+
+
+def test_a_wait_inside_a_backward_pass_is_tied_to_its_collective(tmp_path):
+    source = """
+        if rank == 0:
+            x = batch.clone().requires_grad_()
+            x.register_hook(lambda gradient: gradient.cpu().cuda())
+            loss = (x * 2).sum()
+            dist.all_reduce(values)
+            loss.backward()
+        else:
+            queue.Queue().get()
+    """
+    with watched(tmp_path, source, stall_after=6) as job:
+        report = first_hang(job)
+        assert (report["verdict"], report["cause"]["kind"]) == ("stalled", "rank-stuck"), job.stderr
+        assert "all_reduce" in report["summary"] and "Rank 1 has not got there" in report["summary"]
         assert blamed_lines(report) == {job.line("queue.Queue().get()")}
 
 

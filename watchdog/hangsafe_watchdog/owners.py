@@ -151,8 +151,7 @@ def _find_in_namespace(status: Status) -> Process | None:
 
 
 def _maps(process: Process, inode: int) -> bool:
-    lines = (line.split() for line in procfs.read(process.pid, "maps").splitlines() if ".journal" in line)
-    return any(fields[4:5] == [str(inode)] for fields in lines)
+    return any(each.inode == inode and ".journal" in each.path for each in procfs.mappings(process.pid))
 
 
 def _numbers(pid: int, field: str) -> list[int]:

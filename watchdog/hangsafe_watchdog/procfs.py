@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 
 @dataclass(frozen=True)
@@ -45,12 +46,29 @@ class Process:
         return {name: value for name, _, value in pairs}
 
 
+class Mapping(NamedTuple):
+    start: int
+    size: int
+    permissions: str
+    inode: int
+    path: str
+
+
 def read(pid: int, name: str) -> str:
     try:
         with open(f"/proc/{pid}/{name}", "rb") as file:
             return file.read().decode(errors="replace")
     except OSError:
         return ""
+
+
+def mappings(pid: int) -> list[Mapping]:
+    found = []
+    for line in read(pid, "maps").split("\n")[:-1]:  # a path may hold what splitlines would break at
+        addresses, permissions, _, _, inode, *path = line.split(maxsplit=5)
+        start, end = (int(part, 16) for part in addresses.split("-"))
+        found.append(Mapping(start, end - start, permissions, int(inode), "".join(path)))
+    return found
 
 
 def link(pid: int, name: str) -> str:

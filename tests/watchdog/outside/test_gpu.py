@@ -6,9 +6,11 @@ import subprocess
 import pytest
 
 from hangsafe_watchdog.outside import spins
+from hangsafe_watchdog.outside.driver_memory import driver_memory
+from hangsafe_watchdog.outside.files import OpenFiles
 from hangsafe_watchdog.outside.kernels import dump_variables, kernel_names
 from hangsafe_watchdog.outside.processes import Observed
-from hangsafe_watchdog.procfs import Process
+from hangsafe_watchdog.procfs import Mapping, Process
 from tests.jobs import Job, blamed_lines, run
 
 KILL = ["--stall-after=3", "--kill-after=3", "--on-hang=kill"]
@@ -19,20 +21,22 @@ DRIVER = """
 #include <time.h>
 #include <unistd.h>
 
+static int *semaphore, *warps;
+
 static void spin(int milliseconds) {
   struct timespec start, now;
   clock_gettime(CLOCK, &start);
-  do clock_gettime(CLOCK, &now);
+  do clock_gettime(CLOCK, &now), ++*warps;  // as when another process shares the GPU
   while ((now.tv_sec - start.tv_sec) * 1000 + (now.tv_nsec - start.tv_nsec) / 1000000 < milliseconds);
 }
 
+static int* share(int offset, int size) {
+  int file = open("nvidiactl", O_RDWR | O_CREAT, 0600);
+  return ftruncate(file, 16 << 20) ? 0 : mmap(0, size, PROT_READ | PROT_WRITE, MAP_SHARED, file, offset);
+}
+
 int cuStreamSynchronize(int milliseconds) {
-  static int* semaphore;
-  if (!semaphore) {
-    int file = open("nvidiactl", O_RDWR | O_CREAT, 0600);
-    if (ftruncate(file, 4096)) return 1;
-    semaphore = mmap(0, 4096, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-  }
+  if (!semaphore) semaphore = share(0, 4096), warps = share(4 << 20, 6205440);
   spin(milliseconds);
   ++*semaphore;
   return 0;
@@ -118,6 +122,63 @@ def test_a_sync_that_is_only_ever_caught_reading_the_clock(tmp_path, monkeypatch
         assert spins.Spin(process, process.thread(pid, 0.0), 0.0)._cuda_call() == expected
 
 
+def test_a_backward_pass_whose_thread_spins_is_a_wait_for_the_gpu(tmp_path, driver):
+    engine = tmp_path / "site-packages/torch/autograd/graph.py"
+    engine.parent.mkdir(parents=True)
+    engine.write_text(
+        "import _thread, ctypes\n"
+        "def backward(synchronize):\n"
+        "    _thread.start_new_thread(synchronize, (29_000,))\n"
+        "    ctypes.CDLL(None).sem_wait(ctypes.create_string_buffer(32))\n"
+    )
+    source = f"""
+        import ctypes, os, runpy
+        backward = runpy.run_path({str(engine)!r})["backward"]
+        backward(ctypes.CDLL(os.environ["DRIVER"]).cuStreamSynchronize)
+    """
+    with Job(tmp_path, source, watch=["--stall-after=1"], env=driver) as job:
+        report = job.wait_for_report("stalled")
+    assert report["cause"]["kind"] == "gpu-stalled"
+    assert blamed_lines(report) == {job.line("cuStreamSynchronize")}
+
+
+def test_a_job_is_not_paused_for_a_busy_thread_that_py_spy_cannot_show(tmp_path, driver, monkeypatch):
+    source = """
+        import ctypes, os, sys
+        synchronize = ctypes.CDLL(os.environ["DRIVER"]).cuStreamSynchronize
+        synchronize(0)
+        ctypes.CDLL(None).pthread_create(ctypes.byref(ctypes.c_ulong()), None, synchronize, 29_000)
+        print("pid", os.getpid(), flush=True)
+        sys.stdin.read()
+    """
+    asked = []
+    monkeypatch.setattr(spins.Spin, "_cuda_call", lambda spin: asked.append(spin._thread.tid))
+    with Job(tmp_path, source, env=driver) as job:
+        pid = int(job.until(lambda: job.stdout.split()[1:])[0])
+        process = Observed(Process.find(pid), stall_after=1)
+        process.sample(1.0, OpenFiles())
+        assert len(process.threads) == 2
+        for thread in process.threads.values():
+            spin = spins.Spin(process, thread, 1.0)
+            spin.check(2.0)
+            spin.check(3.0)
+    assert asked == [pid]
+
+
+def test_the_driver_memory_of_an_h200(monkeypatch):
+    block = 2 << 20
+    commands, semaphores, odd_but_low = (0x200800000, 28 * block), (0x204600000, block), (0x204800000, block // 2)
+    page, pool, warps = (0x7F7362DDF000, 4096), (0x7F7360600000, block), (0x7F7361A00000, 6205440)
+    spans = commands, semaphores, odd_but_low, page, pool, warps
+    mappings = [Mapping(*span, "rw-s", 1, "/dev/nvidiactl") for span in spans]
+    mappings.append(Mapping(0x7F75E1603000, 4096, "r--s", 1, "/dev/nvidiactl"))  # clocks and temperatures
+    mappings.append(Mapping(0x7F75E2000000, block, "r-xp", 2, "/usr/lib/libcuda.so.580.178.04"))
+    monkeypatch.setattr("hangsafe_watchdog.procfs.mappings", lambda pid: mappings)
+    monkeypatch.setattr("hangsafe_watchdog.outside.memory.read", lambda *args: b"0")
+    chunks = [(commands[0] + number * block, block) for number in range(28)]
+    assert driver_memory(1, 1) == [page, odd_but_low, semaphores, pool, *chunks]
+
+
 def test_a_loop_that_is_always_in_some_sync_is_working(tmp_path, driver):
     source = """
         import ctypes, os
@@ -160,6 +221,67 @@ def test_a_stuck_cupy_kernel_is_diagnosed(tmp_path, wait, heartbeat):
         report = job.wait_for_report("stalled")
     assert report["cause"]["kind"] == "gpu-stalled", job.stderr
     assert blamed_lines(report) == {job.line("# waits")}, job.stderr
+
+
+@pytest.mark.gpu
+@pytest.mark.hardware
+def test_another_job_on_the_same_gpu_does_not_hide_a_stuck_one(tmp_path):
+    busy = """
+        import cupy
+        x = cupy.ones(1 << 26)
+        x.sum().item()
+        print("ready")
+        while True:
+            x.sum().item()
+    """
+    stuck = STUCK_CUPY.replace("WAIT", "flag.get()").replace("HEARTBEAT", "False")
+    with Job(tmp_path / "busy", busy) as neighbour:
+        neighbour.wait_for("ready")
+        with Job(tmp_path / "stuck", stuck, watch=["--stall-after=3"]) as job:
+            report = job.wait_for_report("stalled")
+    assert (report["cause"]["kind"], blamed_lines(report)) == ("gpu-stalled", {job.line("# waits")}), job.stderr
+
+
+@pytest.mark.gpu
+@pytest.mark.hardware
+def test_a_stuck_kernel_under_a_backward_pass_is_diagnosed(tmp_path):
+    pytest.importorskip("torch")
+    source = """
+        import torch
+        def chain():
+            x = torch.ones(8, device="cuda", requires_grad=True)
+            for _ in range(5000):  # more launches than the driver queues
+                x = x * 1.0
+            return x.sum()
+        chain().backward()
+        loss = chain()
+        torch.cuda._sleep(25 * 10**9)  # cycles
+        loss.backward()
+    """
+    with Job(tmp_path, source, watch=["--stall-after=3"]) as job:
+        report = job.wait_for_report("stalled")
+    assert (report["cause"]["kind"], blamed_lines(report)) == ("gpu-stalled", {job.line("loss.backward")}), job.stderr
+
+
+@pytest.mark.gpu
+@pytest.mark.hardware
+@pytest.mark.parametrize("step", ["for _ in range(45): work(x)", "for _ in range(45): x = Slow.apply(x)"])
+def test_one_long_wait_for_many_kernels_is_left_alone(tmp_path, step):
+    pytest.importorskip("torch")
+    source = f"""
+        import torch
+        def work(x):
+            torch.cuda._sleep(3 * 10**8)  # cycles
+        class Slow(torch.autograd.Function):
+            forward = staticmethod(lambda context, x: x.clone())
+            backward = staticmethod(lambda context, x: (work(x), torch.cuda.synchronize(), x)[-1])
+        x = torch.ones(8, device="cuda", requires_grad=True)
+        {step}
+        x.sum().backward()
+        torch.cuda.synchronize()
+    """
+    job = run(tmp_path, source, watch=KILL, timeout=120)
+    assert (job.returncode, hangs(job)) == (0, []), job.stderr
 
 
 @pytest.mark.gpu

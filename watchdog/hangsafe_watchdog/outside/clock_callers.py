@@ -23,10 +23,11 @@ _LIBC = ("libc.so", "libc-")
 @contextlib.contextmanager
 def clock_callers(pid: int, tid: int) -> Iterator[list[set[str]]]:
     """Collects the likely callers each time that something else pauses the thread in the vDSO."""
-    code, callers, done = _code_of(pid), list[set[str]](), threading.Event()
+    code = [each for each in procfs.mappings(pid) if "x" in each.permissions and each.path]
+    callers, done = list[set[str]](), threading.Event()
 
     def library_at(address: int) -> str:
-        return next((name for span, name in code if address in span), "")
+        return next((os.path.basename(each.path) for each in code if 0 <= address - each.start < each.size), "")
 
     def poll() -> None:
         while not done.wait(_POLL_S):
@@ -48,9 +49,3 @@ def _callers_of_libc(libraries: list[str]) -> set[str]:
     """Unused words keep old addresses, so only one that closely follows a return into libc counts."""
     after = (libraries[at + 1 :][:_LIBC_WORDS] for at, name in enumerate(libraries) if name.startswith(_LIBC))
     return {next(filter(None, names), "") for names in after}
-
-
-def _code_of(pid: int) -> list[tuple[range, str]]:
-    rows = (line.split(maxsplit=5) for line in procfs.read(pid, "maps").splitlines())
-    executable = (row for row in rows if len(row) == 6 and "x" in row[1])
-    return [(range(*(int(end, 16) for end in row[0].split("-"))), os.path.basename(row[5])) for row in executable]

@@ -14,6 +14,7 @@ from .ends import End, Ends
 from .loops import sets_a_time
 from .nodes import new_node, thread_node
 from .processes import Observed
+from .spins import spinner_for
 from .threads import Thread
 from .tree import Tree
 
@@ -125,8 +126,9 @@ class Edges:
         self._name(node, process, thread)
         node.data["activity"] = thread.moves
         self._counted.add(node)
-        if thread.call.kind == "gpu":
-            self._gpu(node, process, thread)
+        if spinner := spinner_for(process, thread, self._now):
+            self._locate(node, process, thread)
+            self._gpu(node, process, spinner)
             return
         watched_for = self._now - thread.quiet_since
         # One that was first sampled when someone had long been waiting for it need not be watched as long again.
@@ -200,7 +202,6 @@ class Edges:
         return node
 
     def _gpu(self, node: Node, process: Observed, thread: Thread) -> None:
-        self._locate(node, process, thread)
         gpu = new_node(self._graph, process.pid, "gpu", thread.call.name, process.pid)
         gpu.facts.update(label="the GPU", doing=f"has not let {thread.call.name} return")
         # The kernel may be a collective's, waiting for a rank that is still at work.

@@ -119,6 +119,10 @@ class Observed:
             self._dump(now)
         return self._stacks.get(thread.own_id)
 
+    def is_native(self, thread: Thread, now: float) -> bool:
+        """Whether it is a library's thread, of which the interpreter knows nothing."""
+        return thread.tid != self.pid and self.stack(thread, now) is None and bool(self._stacks)
+
     def look_for_a_poll(self, thread: Thread, now: float) -> None:
         """A poll that logs or reads a file on each turn never looks quiet, so only its source gives it away.
 

@@ -12,20 +12,17 @@ import zlib
 from hangsafe.diagnosis.report import Frame
 from hangsafe.diagnosis.sites import Site
 
-from .. import procfs, stacks
+from .. import stacks
 from . import memory
 from .calls import Call
 from .clock_callers import clock_callers
+from .driver_memory import Span, driver_memory
 from .processes import Observed
 from .threads import Thread
 
 _WAITING_CALL = re.compile(r"cu(da)?(\w*Synchronize|Memcpy|MemFree|Free|Launch|GraphLaunch|ModuleLoad|LibraryLoad)\w*")
 _COMPILER = re.compile(r"ptxjit|nvrtc|nvvm|nvJitLink|gpucomp", re.IGNORECASE)
 _FAILED_ASK = 0.5  # a dump that gave no answer is tried again sooner
-_CHUNK_BYTES = 2 << 20
-_MAX_BYTES = 512 << 20
-
-Span = tuple[int, int]  # address and size
 
 
 class Spin:
@@ -42,6 +39,8 @@ class Spin:
 
     def check(self, now: float) -> None:
         thread, stall_after = self._thread, self._process.stall_after
+        if self._digests and thread.call.kind != "gpu" and self._process.is_native(thread, now):
+            return  # such as NCCL's proxy or OpenMP's workers: py-spy never shows them, so asking only pauses the job
         if self._has_moved(now):
             self._still_since, self._asked = now, 0
             if thread.call.kind == "gpu":
@@ -80,7 +79,7 @@ class Spin:
         if now - self._scanned_at < self._process.stall_after / 5:
             return False
         self._scanned_at = now
-        chunks = driver_memory(self._thread)
+        chunks = driver_memory(self._thread.pid, self._thread.tid)
         self._digests = {chunk: digest for chunk, digest in self._digests.items() if chunk in chunks}
         changed = [chunk for chunk in chunks if self._has_changed(chunk)]
         self._liveliest = changed[0] if changed else self._liveliest
@@ -109,6 +108,15 @@ class Spin:
         return max(names, key=names.count, default=None)
 
 
+def spinner_for(process: Observed, thread: Thread, now: float) -> Thread | None:
+    """The thread that is stuck in a CUDA call on this one's behalf: itself, or the one that runs its backward pass."""
+    if thread.call.kind == "gpu":
+        return thread
+    spinner = next((each for each in process.threads.values() if each.call.kind == "gpu"), None)
+    stack = process.stack(thread, now) if spinner and thread.call.kind == "futex" else None
+    return spinner if stack and stack.frames and "/torch/autograd/" in stack.frames[0].file else None
+
+
 def _is_in_vdso(frames: list[Frame]) -> bool:
     return bool(frames) and frames[0].file == "[vdso]"
 
@@ -128,26 +136,3 @@ def _waiting_call(frames: list[Frame]) -> str:
     # The driver is stripped, and an entry point that jumps on leaves no frame.
     in_driver = any("libcuda.so" in frame.file for frame in frames)
     return "a sync" if in_driver and any("synchronize" in frame.function.lower() for frame in frames) else ""
-
-
-def driver_memory(thread: Thread) -> list[Span]:
-    """The chunks to watch. Small mappings come first, since the semaphores are in one of those."""
-    maps = procfs.read(thread.pid, "maps")
-    if "/libcuda.so" not in maps:
-        return []
-    shared, heap = [], []
-    for row in (line.split(maxsplit=5) for line in maps.splitlines()):
-        start, end = (int(part, 16) for part in row[0].split("-"))
-        if row[1] == "rw-s" and row[-1].endswith("/nvidiactl") and memory.read(thread.pid, start, 1):
-            shared.append((start, end - start))
-        elif row[-1] == "[heap]" and thread.tid == thread.pid:
-            heap.append((start, end - start))
-    # Where those cannot be read, the driver's own books are in the heap, though other threads write there too.
-    spans = sorted(shared or heap, key=lambda span: span[1])
-    if sum(size for _, size in spans) > _MAX_BYTES:
-        return []
-    return [
-        (start + offset, min(_CHUNK_BYTES, size - offset))
-        for start, size in spans
-        for offset in range(0, size, _CHUNK_BYTES)
-    ]
