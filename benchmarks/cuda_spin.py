@@ -14,7 +14,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from hangsafe_watchdog.outside import spins
-from hangsafe_watchdog.outside.driver_memory import driver_memory
 from hangsafe_watchdog.outside.files import OpenFiles
 from hangsafe_watchdog.outside.processes import Observed
 from hangsafe_watchdog.procfs import Process
@@ -55,10 +54,9 @@ def measure(pid: int) -> None:
         spin.check(time.monotonic())
         seen.append(thread.call.name or thread.call.kind)
     milliseconds = (time.process_time() - began) * 1000 / SAMPLES
-    megabytes = sum(size for _, size in driver_memory(pid, pid)) / 1e6
-    print(f"  {megabytes:.0f} MB watched, {milliseconds:.1f} ms a check: {', '.join(seen)}")
-    changed = [size for at, size in driver_memory(pid, pid) if spin._has_changed((at, size))]
-    print(f"  sizes of the chunks that have just changed: {changed}; its stacks show {spin._cuda_call()!r}")
+    print(f"  {observed.gpu.size / 1e6:.0f} MB watched, {milliseconds:.1f} ms a check: {', '.join(seen)}")
+    still_for = time.monotonic() - observed.gpu.changed_at
+    print(f"  still for {still_for:.1f} s; its stacks show {spin._cuda_call()!r}")
 
 
 @contextlib.contextmanager

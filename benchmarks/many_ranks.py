@@ -73,7 +73,7 @@ def merge(ranks: list[Rank], unreachable: dict[str, set[int]] | None = None) -> 
     worlds = link_ranks(graph, members, {"job.1": unreachable or {}})
     tie_to_collectives(graph, members, worlds)
     for world in worlds.values():
-        world.excuse_ranks()
+        world.complete()
     return graph
 
 

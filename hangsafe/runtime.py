@@ -28,6 +28,8 @@ def start() -> None:
     if _native.started():
         return
     options = settings.current()
+    if "NCCL_SET_THREAD_NAME" not in os.environ:
+        os.putenv("NCCL_SET_THREAD_NAME", "1")  # Only their names tell NCCL's spinning threads from ones that work.
     is_child = _is_multiprocessing_child()
     problem = _native.start(
         directory=os.fsencode(options.journal_dir),

@@ -9,6 +9,7 @@
 namespace hangsafe::watchdog {
 
 inline constexpr char kWatchdogThreadName[] = "hangsafe-watch";
+inline constexpr char kNcclThreadPrefix[] = "NCCL ";  // They spin for as long as a collective waits.
 
 // The numeric names in a directory, such as processes, threads or descriptors.
 std::vector<int> list_numbers(const std::string& directory);
@@ -33,7 +34,10 @@ class Process {
 
   std::vector<int> threads() const { return list_numbers(root_ + "/task"); }
   int id_in_own_namespace(int tid) const;
-  bool is_watchdog(int tid) const { return thread_file(tid, "comm").starts_with(kWatchdogThreadName); }
+  bool works_when_stuck(int tid) const {
+    const std::string name = thread_file(tid, "comm");
+    return name.starts_with(kWatchdogThreadName) || name.starts_with(kNcclThreadPrefix);
+  }
   ThreadUsage usage(int tid) const;
   Blocked blocked(int tid) const;
 

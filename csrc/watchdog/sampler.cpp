@@ -48,7 +48,7 @@ void Sampler::sample(const journal::Snapshot& snapshot) {
     if (node && node->wait) continue;
     const bool active = !first && (effort.own || children_work);
     task.activity += active;
-    process_works |= !first && effort.notable && !process_.is_watchdog(tid);
+    process_works |= !first && effort.notable && !process_.works_when_stuck(tid);
     const bool progressed = node && std::exchange(task.progress, node->progress) != node->progress;
     count_sleeps(task, active || progressed);
     if (task.blocked.in != Blocked::In::descriptor && task.blocked.in != Blocked::In::child) {

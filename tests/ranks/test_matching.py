@@ -3,6 +3,7 @@
 import pytest
 
 from benchmarks.many_ranks import Rank, hung_job, judge, merge
+from hangsafe import _native
 from hangsafe.diagnosis.ranks.telling import ranks_text
 from hangsafe.diagnosis.text import brief
 
@@ -150,6 +151,21 @@ def test_nccl_gets_time_to_connect_in_its_first_collective():
     for call in calls:
         call["since_ns"] -= 20 * 10**9
     assert outcome(ranks)[:2] == ("stalled", "network-stalled")
+
+
+@pytest.mark.parametrize(("kernels_a_second", "verdict"), [(0, "stalled"), (1, "slow")])
+def test_a_gpu_may_be_on_its_way_to_a_collective_that_every_rank_has_called(kernels_a_second, verdict):
+    ranks, judging, verdicts = job(), _native.Judge(3), set()
+    for rank in ranks:
+        call = rank.call("all_reduce", 5, device=True)
+        call["since_ns"] -= 20 * 10**9
+        rank.wait(call)
+    for now in range(8):
+        next(node for node in ranks[1].nodes if node["kind"] == "world")["progress"] = now * kernels_a_second
+        for node in (node for rank in ranks for node in rank.nodes if node["kind"] == "collective"):
+            node["targets"] = []  # as a fresh snapshot has them
+        verdicts |= {finding["verdict"] for finding in judging.observe(merge(ranks).data(), now)}
+    assert verdicts == {verdict}
 
 
 def test_nothing_is_proven_from_ranks_that_cannot_be_seen():

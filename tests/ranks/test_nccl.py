@@ -80,6 +80,48 @@ def test_a_wait_inside_a_backward_pass_is_tied_to_its_collective(tmp_path):
         assert blamed_lines(report) == {job.line("queue.Queue().get()")}
 
 
+def test_a_stuck_loader_is_named_while_the_other_rank_spins(tmp_path):
+    source = """
+        class Data(torch.utils.data.Dataset):
+            def __len__(self):
+                return 64
+            def __getitem__(self, index):
+                if rank == 1 and index == 40:
+                    os.mkfifo("fifo")
+                    open("fifo")
+                return torch.ones(64)
+        for batch in torch.utils.data.DataLoader(Data(), 8, num_workers=2, pin_memory=True):
+            loss = model(batch.cuda(non_blocking=True)).sum()
+            loss.backward()
+            loss.item()
+    """
+    with watched(tmp_path, source, stall_after=6) as job:
+        report = first_hang(job)
+        assert (report["verdict"], blamed_lines(report)) == ("stalled", {job.line('open("fifo")')}), job.stderr
+
+
+def test_a_rank_whose_gpu_has_a_backlog_is_left_alone(tmp_path):
+    """It has called the barrier, and takes longer to get there than ranks are given to connect."""
+    source = """
+        signal.alarm(29)
+        if rank == 1:
+            import cupy
+            source = '''extern "C" __global__ void take() {
+              unsigned long long start, now;
+              asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(start));
+              do asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now)); while (now - start < 200000000);
+            }'''
+            take = cupy.RawKernel(source, "take")
+            for _ in range(100):
+                take((1,), (1,), ())
+        dist.barrier()
+        dist.destroy_process_group()
+    """
+    with watched(tmp_path, source) as job:
+        assert job.wait() == 0, job.stderr
+        assert {report["verdict"] for report in job.reports} <= {"slow"}, job.stderr
+
+
 def test_a_rank_that_skips_a_backward_pass_is_a_proven_deadlock(tmp_path):
     source = """
         epoch_end = dist.new_group(backend="gloo")

@@ -165,7 +165,7 @@ CAUSES = [
     Rule(
         "long-work",
         _others_are_working,
-        "Other threads or processes are working, and may end it.",
+        "Work is going on elsewhere in the job, and may end it.",
         "let them finish." + IF_EXPECTED,
     ),
     Rule(

@@ -58,6 +58,7 @@ class World:
         )
         self._nodes: dict[tuple[object, ...], Node] = {}
         self._may_step_in: list[tuple[NodeData, list[Node]]] = []
+        self._on_gpus: list[tuple[Node, list[NodeData]]] = []
         self._first_stuck: dict[str, int] = {}
         self._absent: dict[tuple[str, int], tuple[list[int], list[list[Op]]]] = {}
 
@@ -81,11 +82,15 @@ class World:
         blockers = self._graph.find(op.node.data["targets"]) if self.link(op).state != "entered" else []
         return any(node.gone or any(each.kind == "rank" for each in self._graph.blockers(node)) for node in blockers)
 
-    def excuse_ranks(self) -> None:
-        """Once all evidence is in: a rank in one collective is only slow to the next while another thread sleeps."""
+    def complete(self) -> None:
+        """Call this once the outside evidence is in."""
+        # A rank in one collective is only slow to the next while another thread sleeps.
         for data, threads in self._may_step_in:
             excuses = (thread.excuse or ("sleep" if thread.facts.get("first_try") else "") for thread in threads)
             data["excuse"] = next(filter(None, excuses), "")
+        # A rank may have called a collective that its GPU is still on the way to.
+        for node, records in self._on_gpus:
+            node.data["activity"] = sum(data.get("progress", 0) for data in records) % 2**63
 
     def _inconsistent(self, op: Op) -> Node:
         if op.group.member.state == "joining":
@@ -226,7 +231,9 @@ class World:
         """gloo's threads do the moving. NCCL's spin whether or not anything moves."""
         records = [member.node.data for member in members if member.node]
         node.data["expected_for"] = max((data.get("expected_for", 0.0) for data in records), default=0.0)
-        if not group.device:
+        if group.device:
+            self._on_gpus.append((node, records))
+        else:
             node.data["activity"] = sum(data.get("activity", 0) for data in records) % 2**63
 
     def _rank(self, member: Member, op: Op) -> Node:

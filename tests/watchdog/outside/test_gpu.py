@@ -2,11 +2,11 @@
 
 import shutil
 import subprocess
+import time
 
 import pytest
 
-from hangsafe_watchdog.outside import spins
-from hangsafe_watchdog.outside.driver_memory import driver_memory
+from hangsafe_watchdog.outside import driver_memory, spins
 from hangsafe_watchdog.outside.files import OpenFiles
 from hangsafe_watchdog.outside.kernels import dump_variables, kernel_names
 from hangsafe_watchdog.outside.processes import Observed
@@ -162,7 +162,7 @@ def test_a_job_is_not_paused_for_a_busy_thread_that_py_spy_cannot_show(tmp_path,
             spin = spins.Spin(process, thread, 1.0)
             spin.check(2.0)
             spin.check(3.0)
-    assert asked == [pid]
+    assert set(asked) == {pid}
 
 
 def test_the_driver_memory_of_an_h200(monkeypatch):
@@ -172,11 +172,9 @@ def test_the_driver_memory_of_an_h200(monkeypatch):
     spans = commands, semaphores, odd_but_low, page, pool, warps
     mappings = [Mapping(*span, "rw-s", 1, "/dev/nvidiactl") for span in spans]
     mappings.append(Mapping(0x7F75E1603000, 4096, "r--s", 1, "/dev/nvidiactl"))  # clocks and temperatures
-    mappings.append(Mapping(0x7F75E2000000, block, "r-xp", 2, "/usr/lib/libcuda.so.580.178.04"))
-    monkeypatch.setattr("hangsafe_watchdog.procfs.mappings", lambda pid: mappings)
+    monkeypatch.setattr(driver_memory, "_cuda_mappings", lambda pid: mappings)
     monkeypatch.setattr("hangsafe_watchdog.outside.memory.read", lambda *args: b"0")
-    chunks = [(commands[0] + number * block, block) for number in range(28)]
-    assert driver_memory(1, 1) == [page, odd_but_low, semaphores, pool, *chunks]
+    assert [each[:2] for each in driver_memory.shared_with_gpu(1)] == [commands, semaphores, odd_but_low, page, pool]
 
 
 def test_a_loop_that_is_always_in_some_sync_is_working(tmp_path, driver):
@@ -189,6 +187,45 @@ def test_a_loop_that_is_always_in_some_sync_is_working(tmp_path, driver):
     """
     job = run(tmp_path, source, watch=["--stall-after=2"], env=driver)
     assert (job.returncode, hangs(job)) == (0, [])
+
+
+@pytest.mark.parametrize("completions, expected", [(20, []), (0, ["poll-loop"])])
+def test_a_poll_is_left_alone_while_the_gpu_works(tmp_path, driver, completions, expected):
+    """The completions come from outside the job, as a GPU's do."""
+    source = """
+        import ctypes, os, time
+        ctypes.CDLL(os.environ["DRIVER"]).cuStreamSynchronize(0)
+        print("ready")
+        while not os.path.exists("done"):
+            time.sleep(0.01)
+    """
+    with Job(tmp_path, source, watch=["--stall-after=1.5"], env=driver) as job:
+        job.wait_for("ready")
+        for number in range(completions):
+            with open(tmp_path / "nvidiactl", "r+b") as semaphore:
+                semaphore.write(bytes([number + 2]))
+            time.sleep(0.2)
+        if expected:
+            job.wait_for_report("stalled")
+        (tmp_path / "done").touch()
+        assert job.wait() == 0
+    assert [report["cause"]["kind"] for report in job.reports if report["verdict"] != "slow"] == expected
+
+
+@pytest.mark.parametrize("wait", ["open('fifo')", "queue.Queue().get()"])
+def test_the_spinning_of_nccl_is_not_work(tmp_path, driver, wait):
+    source = f"""
+        import ctypes, os, queue
+        libc, thread = ctypes.CDLL(None), ctypes.c_ulong()
+        libc.pthread_create(ctypes.byref(thread), None, ctypes.CDLL(os.environ["DRIVER"]).cuStreamSynchronize, 29_000)
+        libc.getenv.restype = ctypes.c_char_p
+        if libc.getenv(b"NCCL_SET_THREAD_NAME") == b"1":
+            libc.pthread_setname_np(thread, b"NCCL Progress 0")
+        os.mkfifo("fifo")
+        {wait}  # waits
+    """
+    with Job(tmp_path, source, watch=["--stall-after=1"], env=driver, timeout=25) as job:
+        assert blamed_lines(job.wait_for_report("stalled")) == {job.line("# waits")}
 
 
 def test_kernel_names_are_read_from_the_debugger():
@@ -265,7 +302,15 @@ def test_a_stuck_kernel_under_a_backward_pass_is_diagnosed(tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.hardware
-@pytest.mark.parametrize("step", ["for _ in range(45): work(x)", "for _ in range(45): x = Slow.apply(x)"])
+@pytest.mark.parametrize(
+    "step",
+    [
+        "for _ in range(45): work(x)",
+        "for _ in range(45): x = Slow.apply(x)",
+        "[work(x) for _ in range(45)]; done = torch.cuda.Event(blocking=True); done.record(); done.synchronize()",
+    ],
+    ids=["spinning", "backward", "blocking"],
+)
 def test_one_long_wait_for_many_kernels_is_left_alone(tmp_path, step):
     pytest.importorskip("torch")
     source = f"""

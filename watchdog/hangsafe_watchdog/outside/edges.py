@@ -58,6 +58,8 @@ class Edges:
             found = by_id.get((node.pid, node.data.get("tid", 0)))
             if found and node.kind == "thread" and not node.gone:
                 self._threads[node], self._nodes[found[1]] = found, node
+            elif node.kind == "world" and node.pid in tree.members:
+                node.data["progress"] = tree.members[node.pid].gpu.changes  # for its collectives on the GPU
         self._recorded = {thread for thread, node in self._nodes.items() if node.wait}
 
     def add(self) -> None:
@@ -205,7 +207,8 @@ class Edges:
         gpu = new_node(self._graph, process.pid, "gpu", thread.call.name, process.pid)
         gpu.facts.update(label="the GPU", doing=f"has not let {thread.call.name} return")
         # The kernel may be a collective's, waiting for a rank that is still at work.
-        gpu.data["activity"] = sum(each.moves for each in self._leads if each.pid != process.pid)
+        others = (pair for pair in self._tree.leads() if pair[0] is not process)
+        gpu.data["activity"] = sum(lead.moves + each.gpu.changes for each, lead in others)
         self._wait(node, thread, "gpu-sync", thread.call.name, idle=False)
         node.facts["awaited"] = f"the GPU in {thread.call.name}"
         node.data.update({"targets": [gpu.id], "excuse": ""})

@@ -65,7 +65,7 @@ def running_kernels(process: Process) -> str:
                 core.unlink()
     if names := kernel_names(output.stdout):
         quoted = listed([f'"{name}"' for name in names])
-        return f"the GPU of pid {process.pid} was running kernel {quoted}."
+        return f"the GPU of pid {process.pid} was running kernel {quoted}. Any CUDA error after this comes from asking."
     return f"{unnamed}: the dump shows none running ({(output.stderr or output.stdout).strip()[-200:]})."
 
 

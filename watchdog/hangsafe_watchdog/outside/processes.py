@@ -11,6 +11,7 @@ from hangsafe.diagnosis.sites import Site
 
 from .. import procfs, stacks
 from ..procfs import Process
+from .driver_memory import DriverMemory, shared_with_gpu
 from .files import OpenFiles, numbers_in
 from .loops import Loop, loop_around, pauses_on_purpose
 from .threads import Thread
@@ -48,7 +49,8 @@ class Observed:
         self.threads: dict[int, Thread] = {}
         self.stall_after = stall_after
         self.sampled_at = 0.0
-        self.worked_at = 0.0  # when children that have since ended were last seen to have used a CPU
+        self.worked_at = 0.0  # when its GPU, or children that have since ended, were last seen to have worked
+        self.gpu = DriverMemory(self.pid, stall_after, shared_with_gpu)
         self._reaped_ticks: int | None = None
         self._stacks: dict[int, PythonStack] = {}
         self._stacks_at = 0.0
@@ -110,6 +112,8 @@ class Observed:
         if self._reaped_ticks is not None and ticks - self._reaped_ticks > 1:
             self.worked_at = now
         self._reaped_ticks, self.sampled_at = ticks, now
+        self.gpu.scan(now)
+        self.worked_at = max(self.worked_at, self.gpu.changed_at)
 
     def stack(self, thread: Thread, now: float) -> PythonStack | None:
         """From a recent dump, which is taken again only if this thread has run since."""

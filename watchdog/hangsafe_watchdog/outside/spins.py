@@ -1,22 +1,19 @@
 """Tells a thread that spins inside one CUDA call from a GPU-bound loop, which has the same stack and CPU use.
 
-What differs is the memory that the driver shares with the GPU. Each launch writes commands there, and each completion
-a semaphore, so it is still only while the GPU gets nowhere. It can be read without pausing the job.
+What differs is whether the memory that the driver shares with the GPU is still.
 """
 
 from __future__ import annotations
 
 import re
-import zlib
 
 from hangsafe.diagnosis.report import Frame
 from hangsafe.diagnosis.sites import Site
 
 from .. import stacks
-from . import memory
 from .calls import Call
 from .clock_callers import clock_callers
-from .driver_memory import Span, driver_memory
+from .driver_memory import DriverMemory, heap
 from .processes import Observed
 from .threads import Thread
 
@@ -32,24 +29,21 @@ class Spin:
         self._process, self._thread = process, thread
         self._busy_since = self._still_since = now
         self._looks, self._asked = 0, 0.0
-        self._scanned_at = 0.0
-        self._digests: dict[Span, int] = {}
-        self._liveliest: Span | None = None
+        self._heap = DriverMemory(process.pid, process.stall_after, heap)
+        self._memory = process.gpu
         self._frames: list[Site] = []  # where it was when it was found in a CUDA call
 
     def check(self, now: float) -> None:
-        thread, stall_after = self._thread, self._process.stall_after
-        if self._digests and thread.call.kind != "gpu" and self._process.is_native(thread, now):
-            return  # such as NCCL's proxy or OpenMP's workers: py-spy never shows them, so asking only pauses the job
+        thread, patience = self._thread, self._process.stall_after / 4 * 2**self._asked
+        if self._memory.size and thread.call.kind != "gpu" and self._process.is_native(thread, now):
+            return  # such as OpenMP's workers: py-spy never shows them, so asking only pauses the job
         if self._has_moved(now):
             self._still_since, self._asked = now, 0
             if thread.call.kind == "gpu":
                 thread.call = Call("running")
                 thread.moved(now)
         # Asking pauses the process, so one that computes while its GPU idles is asked ever more rarely.
-        elif (
-            self._digests and thread.call.kind != "gpu" and now - self._still_since >= stall_after / 4 * 2**self._asked
-        ):
+        elif self._memory.size and thread.call.kind != "gpu" and now - self._still_since >= patience:
             name = self._cuda_call()
             self._asked += _FAILED_ASK if name is None else 1
             if name:
@@ -74,22 +68,12 @@ class Spin:
             before, self._frames = self._frames, stack.frames
             if before and before != stack.frames:
                 return True
-        if self._liveliest and self._has_changed(self._liveliest):
-            return True  # the usual case, and far cheaper than a scan
-        if now - self._scanned_at < self._process.stall_after / 5:
-            return False
-        self._scanned_at = now
-        chunks = driver_memory(self._thread.pid, self._thread.tid)
-        self._digests = {chunk: digest for chunk, digest in self._digests.items() if chunk in chunks}
-        changed = [chunk for chunk in chunks if self._has_changed(chunk)]
-        self._liveliest = changed[0] if changed else self._liveliest
-        return bool(changed)
-
-    def _has_changed(self, chunk: Span) -> bool:
-        if not (data := memory.read(self._thread.pid, *chunk)):
-            return False
-        before, self._digests[chunk] = self._digests.get(chunk), zlib.crc32(data)
-        return before != self._digests[chunk]
+        self._memory = self._process.gpu
+        self._memory.check(now)
+        if not self._memory.size and self._thread.tid == self._thread.pid:
+            self._memory = self._heap
+            self._memory.check(now)
+        return self._memory.changed_at > self._still_since
 
     def _cuda_call(self) -> str | None:
         """Its name, empty if the thread is in none, or None if its native frames could not be had."""

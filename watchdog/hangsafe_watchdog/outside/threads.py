@@ -14,7 +14,7 @@ from .files import OpenFiles
 _OWN_SHARE, _NOTABLE_SHARE, _BUSY_SHARE = 0.01, 0.05, 0.3
 _REAL_TURN_S = 300e-6
 _NOTABLE_BYTES_PER_S = 16384
-_WATCHDOG_THREAD = "hangsafe-watch"
+_WORK_WHEN_STUCK = ("hangsafe-watch", "NCCL ")
 
 _TICK_S = 0.01
 _STARVED_SAMPLES = 3
@@ -69,9 +69,9 @@ class Thread:
     def sample(self, now: float, files: OpenFiles) -> None:
         seconds, before = max(now - self.sampled_at, 1e-3), self._usage
         self._usage = self._read_usage()
-        if self._usage != before and self._read("comm").strip() == _WATCHDOG_THREAD:
+        if self._usage != before and self._read("comm").startswith(_WORK_WHEN_STUCK):
             self.sampled_at = now
-            return  # it works hardest when the job is stuck, by reading /proc for every thread
+            return  # ours reads /proc for every thread, and those of NCCL spin for as long as a collective waits
         cpu, turns = self._usage.cpu - before.cpu, self._usage.turns - before.turns
         self.wakes_per_second = turns / seconds
         # Waking to poll, or to ask for the GIL, takes microseconds at each turn.

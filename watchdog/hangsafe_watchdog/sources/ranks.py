@@ -91,7 +91,7 @@ class Ranks:
             return
         tie_to_collectives(graph, self._members, self._worlds)
         for world in self._worlds.values():
-            world.excuse_ranks()
+            world.complete()
         note_signals(graph, self._ended.values())
         _name_loader_workers(graph, self._members)
         if EXCHANGE.asked_for() & {member.world for member in self._members if not member.host}:
