@@ -32,6 +32,7 @@ HOOKS = {
     "multiprocessing.synchronize": ("processes", "install_synchronize"),
     "multiprocessing.pool": ("processes", "install_pool"),
     "multiprocessing.queues": ("processes", "install_queues"),
+    "multiprocessing.managers": ("managers", "install"),
     "asyncio.selector_events": ("tasks", "install"),
     "torch.distributed.distributed_c10d": ("torch_collectives", "install"),
     "torch.utils.data.dataloader": ("torch_loader", "install"),

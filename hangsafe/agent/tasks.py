@@ -64,14 +64,20 @@ def _select(real: Callable[..., list[object]], selector: object, timeout: float 
 
 def _loop_wait(loop: Any, timeout: float | None) -> _native.Wait | None:
     caller = next((frame for frame in stack_of(sys._getframe()) if frame.f_code.co_name == "run_until_complete"), None)
-    main = native.variables_of(caller).get("future") if caller else None
-    if main is None or not hasattr(main, "get_coro"):
+    mains = _tasks_in(native.variables_of(caller).get("future")) if caller else []
+    if not mains:
         return None
-    known = _task(main)
-    if known.is_due():
-        _Survey(loop).follow(main)
-        known.searched_at = time.monotonic()
-    return _native.Wait("task", [known.node], timeout=timeout, provable=False, idle=not parties.leads())
+    if (first := _task(mains[0])).is_due():
+        _Survey(loop).follow(mains)
+        first.searched_at = time.monotonic()
+    nodes = [_task(each).node for each in mains]
+    return _native.Wait("task", nodes, any_of=True, timeout=timeout, provable=False, idle=not parties.leads())
+
+
+def _tasks_in(future: Any) -> list[Any]:
+    """The task itself, or what is left of a `gather`, as `asyncio.run` makes of the tasks that it has cancelled."""
+    left = [each for each in getattr(future, "_children", [future]) if each is not None and not each.done()]
+    return left if len(left) <= _MOST_TASKS and all(hasattr(each, "get_coro") for each in left) else []
 
 
 def _task(task: Any) -> Awaited:
@@ -104,8 +110,8 @@ class _Survey:
         self._bystanders: set[Any] = set()  # Followed only because another task sleeps.
         self._pollers = 0
 
-    def follow(self, main: Any) -> None:
-        self._queue = [main]
+    def follow(self, mains: list[Any]) -> None:
+        self._queue = list(mains)
         for task in self._queue:
             known, frames = _task(task), [each.cr_frame for each in _coroutines(task)]
             native.place(known.node, parties.site_among([(frame, frame.f_lineno) for frame in frames]))

@@ -59,6 +59,49 @@ ENDS_BY_ITSELF = {
         threading.Thread(target=work, daemon=True).start()
         done.wait()
     """,
+    "counted timeouts": """
+        import queue
+        items, misses = queue.Queue(), 0
+        while misses < 10:
+            try:
+                items.get(timeout=0.5)
+            except queue.Empty:
+                misses += 1
+    """,
+    "alarm": """
+        import signal, socket, sys
+        near, far = socket.socketpair()
+        signal.signal(signal.SIGALRM, lambda *_: sys.exit())
+        signal.alarm(5)
+        near.recv(1)
+    """,
+    "a timer that kills the other end": """
+        import subprocess, threading
+        with subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+            threading.Timer(5, child.kill).start()
+            child.stdout.read()
+    """,
+    "a retry library's policy": """
+        import pathlib, runpy
+        library = pathlib.Path("site-packages/retrying.py").absolute()
+        library.parent.mkdir()
+        library.write_text("import time\\ndef call(stop):\\n while not stop():\\n  time.sleep(0.2)")
+        answers = iter([False] * 25 + [True])
+        runpy.run_path(str(library))["call"](answers.__next__)
+    """,
+    "a trickle from a paced thread": """
+        import os, threading, time
+        stop, file = threading.Event(), open("log", "wb", 0)
+
+        def record():
+            while not stop.wait(0.2):
+                file.write(b"x")
+
+        threading.Thread(target=record).start()
+        while os.path.getsize("log") < 25:
+            time.sleep(0.1)
+        stop.set()
+    """,
     "asyncio timer": """
         import asyncio
 
@@ -75,6 +118,24 @@ ENDS_BY_ITSELF = {
 @pytest.mark.parametrize("name", ENDS_BY_ITSELF)
 def test_a_loop_that_is_about_to_end_is_left_alone(tmp_path, name):
     job = run(tmp_path, ENDS_BY_ITSELF[name], watch=WATCH)
+    assert (job.returncode, job.hangs) == (0, [])
+
+
+def test_work_between_timed_waits_counts_for_longer_than_any_patience(tmp_path):
+    source = """
+        import os, threading, time
+        stop, file = threading.Event(), open("log", "wb", 0)
+
+        def record():
+            while not stop.wait(0.2):
+                file.write(bytes(1 << 16))
+
+        threading.Thread(target=record).start()
+        while os.path.getsize("log") < 30 << 16:
+            time.sleep(0.1)
+        stop.set()
+    """
+    job = run(tmp_path, source, watch=["--stall-after=1"])
     assert (job.returncode, job.hangs) == (0, [])
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
@@ -13,6 +14,7 @@ from .. import procfs
 from .ends import End, Ends
 from .loops import sets_a_time
 from .nodes import new_node, thread_node
+from .patience import Patience, Seen
 from .processes import Observed
 from .spins import spinner_for
 from .threads import Thread
@@ -21,8 +23,9 @@ from .tree import Tree
 if TYPE_CHECKING:
     from hangsafe._native import WaitData
 
-# A wait that a timer may yet end is given this many times `stall_after`.
-_PATIENCE = 4
+_BETWEEN_TASKS = ("event", "condition", "queue", "semaphore")
+_NEVER_FOR_CLIENTS = ("connection", "lock", "semaphore", "barrier", "queue-room", "queue-tasks")
+_RETRY_LIBRARY = re.compile(r"tenacity|backoff|stamina|retr(y|ies)", re.IGNORECASE)
 
 
 class Memory:
@@ -33,8 +36,7 @@ class Memory:
         self.progress: dict[int, int] = {}
         self.latest_work: dict[int, float] = {}
         self.activity: dict[int, int] = {}
-        self.deadlines: dict[tuple[int, int], float | None] = {}
-        self.patient_until: dict[int, float] = {}
+        self.patience = Patience()
 
 
 class Edges:
@@ -60,7 +62,11 @@ class Edges:
                 self._threads[node], self._nodes[found[1]] = found, node
             elif node.kind == "world" and node.pid in tree.members:
                 node.data["progress"] = tree.members[node.pid].gpu.changes  # for its collectives on the GPU
-        self._recorded = {thread for thread, node in self._nodes.items() if node.wait}
+        self._waiting = {thread for thread, node in self._nodes.items() if node.wait and not self._pauses(node.wait)}
+
+    def _pauses(self, wait: WaitData) -> bool:
+        """Whether a thread may well be working between such waits. In others it may spin."""
+        return wait["kind"] in _BETWEEN_TASKS and bool(wait["deadline_ns"] or wait["seconds"] < self._stall_after / 2)
 
     def add(self) -> None:
         graph = self._graph
@@ -78,7 +84,9 @@ class Edges:
         for node in self._counted:
             work = int(self._memory.latest_work.get(node.id, 0.0) * 1000)
             node.data["activity"] = node.data.get("activity", 0) + work
-        self._allow_for_timers([node for node in seen if node.wait and not node.data.get("idle")])
+        waiters = [node for node in seen if node.wait and not node.data.get("idle")]
+        evidence = Seen(graph, self._job(), self._threads, self._open_ended, self._ends, self._now, self._stall_after)
+        self._memory.patience.allow_for_timers(waiters, evidence)
         self._memory.latest_work = {node.id: self._memory.latest_work.get(node.id, 0.0) for node in seen}
         self._memory.activity = {node.id: node.data.get("activity", 0) for node in seen if node in self._threads}
         self._memory.progress = {node.id: node.data.get("progress", 0) for node in self._threads}
@@ -122,7 +130,15 @@ class Edges:
             # A loop that takes turns between a timed wait and a sleep is one wait.
             node.wait["since_ns"] = min(node.wait["since_ns"], int(thread.quiet_since * 1e9))
         if thread.call.kind == "poll" and any(end.idle for end in self._ends(process, thread)):
-            node.data["idle"] = True  # an event loop that is a server
+            node.data["idle"] = node.data.get("idle") or self._may_await_clients(node)
+
+    def _may_await_clients(self, loop: Node) -> bool:
+        """Of an event loop that also listens. Its main task may be a client, or in a wait that no client would end."""
+        queue = self._graph.blockers(loop)
+        for node in queue:
+            queue += [each for each in self._graph.blockers(node) if node.kind == "task" and each not in queue]
+        last = [node for node in queue if node.kind != "task" or not self._graph.blockers(node)]
+        return any(node.kind not in _NEVER_FOR_CLIENTS for node in last) or not last
 
     def _unrecorded(self, node: Node, process: Observed, thread: Thread) -> None:
         self._name(node, process, thread)
@@ -174,7 +190,11 @@ class Edges:
         if stack.pauses_on_purpose or thread.call.kind == "poll":
             # A library's loop has a limit only if its caller has given one.
             has_limit = stack.loop.site.is_users or sets_a_time(process.pid, stack.site)
-            node.facts.update(may_give_up=stack.loop.limited and has_limit, periodic=stack.loop.periodic)
+            is_policy = not stack.loop.site.is_users and _RETRY_LIBRARY.search(
+                stack.loop.site.file.split("-packages")[-1]
+            )
+            may_give_up = (stack.loop.limited and has_limit) or bool(is_policy)
+            node.facts.update(may_give_up=may_give_up, periodic=stack.loop.periodic)
 
     def _leads_nowhere(self, node: Node, process: Observed, thread: Thread, end: End) -> None:
         """The thread is itself a root blocker, unless another of its ends leads on."""
@@ -276,68 +296,7 @@ class Edges:
         latest = 0.0
         for process in processes:
             if process is not but:
-                free = (each for each in process.threads.values() if each not in self._recorded)
+                free = (each for each in process.threads.values() if each not in self._waiting)
                 latest = max(latest, process.worked_at, *(each.notable_at for each in free))
         self._memory.latest_work[node.id] = max(latest, self._memory.latest_work.get(node.id, 0.0))
         self._counted.add(node)
-
-    def _allow_for_timers(self, waiters: list[Node]) -> None:
-        """Holds a stall back while a timeout, a retry limit or a sleeper may be about to end the wait."""
-        memory, now = self._memory, self._now
-        keys = {node: (node.id, node.wait["since_ns"]) for node in waiters if node.wait}
-        memory.deadlines = {key: memory.deadlines.get(key, self._deadline(node)) for node, key in keys.items()}
-        for node, key in keys.items():
-            began = key[1] / 1e9
-            horizon = began + _PATIENCE * self._stall_after
-            if now - began < self._stall_after / 2 or now > horizon:
-                continue
-            first_deadline = memory.deadlines[key]
-            times_out = first_deadline is not None and began + self._stall_after / 2 < first_deadline < horizon
-            if (times_out and now < (first_deadline or 0)) or self._may_end_by_itself(node, horizon):
-                memory.patient_until[node.id] = now + self._stall_after / 2
-        memory.patient_until = {number: until for number, until in memory.patient_until.items() if until > now}
-        for node in self._graph.find(memory.patient_until):
-            node.data["expected_for"] = max(node.data.get("expected_for", 0), memory.patient_until[node.id] - now)
-
-    def _deadline(self, node: Node) -> float | None:
-        if node.wait and node.wait["deadline_ns"]:
-            return node.wait["deadline_ns"] / 1e9
-        thread = self._threads[node][1] if node in self._threads else None
-        return thread.try_ends if thread and thread.tries == 1 and not node.excuse else None
-
-    def _may_end_by_itself(self, waiter: Node, horizon: float) -> bool:
-        reached = self._graph.reach([waiter])
-        if any(each.facts.get("may_give_up") for each in reached):
-            return True
-        guesses = (each for each in reached if "open_ended" in each.facts)
-        if any(ender.facts.get("periodic") for each in guesses for ender in self._graph.blockers(each)):
-            return True
-        if not any(each in self._open_ended or self._has_unknown_ender(each) for each in reached):
-            return False
-        for process in self._job():
-            for thread in process.threads.values():
-                ends_at = thread.try_ends
-                if ends_at and ends_at < horizon and self._nodes.get(thread) not in reached:
-                    if self._is_timer(process, thread, ends_at):
-                        return True
-        return False
-
-    def _has_unknown_ender(self, node: Node) -> bool:
-        is_recorded = node.kind not in ("thread", "stream", "gpu") or bool(node.wait and node.wait["serial"])
-        return bool(node.facts.get("open_ended")) or (is_recorded and not node.gone and not node.data.get("targets"))
-
-    def _is_timer(self, process: Observed, thread: Thread, ends_at: float) -> bool:
-        if (node := self._nodes.get(thread)) and node.wait and node.wait["serial"] and not node.wait["deadline_ns"]:
-            return False  # a recorded wait with no timeout only wakes to check for signals
-        if thread.call.kind == "futex" and any(end.kind == "gil" for end in self._ends(process, thread)):
-            return False
-        if not process.is_python:
-            return thread.tid == process.pid and thread.call.kind == "sleep" and thread.tries <= 1
-        if thread.call.kind == "sleep" and ends_at - thread.try_began >= self._stall_after / 2:
-            return True
-        stack = process.stack(thread, self._now) if thread.call.kind in ("sleep", "futex") else None
-        if stack is None or (thread.call.kind == "sleep" and not stack.pauses_on_purpose):
-            return False
-        if not any(frame.is_users for frame in stack.frames):
-            return stack.is_in("/threading.py", "run") and stack.loop is None  # a threading.Timer
-        return stack.loop is None or stack.loop.bounded

@@ -20,6 +20,7 @@ _TRIES_LOCK = re.compile(r"LOCK_NB|F_\w*SETLK|flock|lockf|/(filelock|fasteners|p
 _GIL_WAKES_PER_S = 5  # it is 200 on an idle machine
 _GIL_TRY_S = 0.05
 _STREAMS = ("stdin", "stdout", "stderr")
+_JOBLIB = "/joblib/parallel.py"
 _YEAR_S = 365 * 86400
 
 Party = tuple[Observed, Thread]
@@ -133,7 +134,7 @@ class Ends:
             return End("socket", f"{what} on {socket.local}", "socket-silent", excuse="work" * serves, idle=serves)
         if socket.protocol == "unix":
             return self._unix_socket(process, socket, writes)
-        return self._connection(process, socket, writes)
+        return self._connection(process, thread, socket, writes)
 
     def _unix_socket(self, process: Observed, socket: Socket, writes: bool) -> End:
         peer = self._tree.files.sockets(process.pid).get(socket.peer)
@@ -147,7 +148,7 @@ class Ends:
             return End("socket", "a Unix socket", "socket-silent", remark="Its connection has not been accepted.")
         return self._channel(process, "a pipe (a socket pair)", f"socket:[{socket.peer}]", None, writes)
 
-    def _connection(self, process: Observed, socket: Socket, writes: bool) -> End:
+    def _connection(self, process: Observed, thread: Thread, socket: Socket, writes: bool) -> End:
         wanted = "a connection to" if socket.connecting else "room to send to" if writes else "data from"
         end = End("socket", f"{wanted} socket {socket.remote}", "socket-silent", helpers="nobody")
         sockets = self._tree.files.sockets(process.pid)
@@ -162,7 +163,21 @@ class Ends:
                 end.remark = f"The peer is {who}{'' if socket.peer else ', which has not accepted the connection'}."
                 if socket.peer and peer.pid in self._tree.members:
                     end.parties = [(peer, each) for each in self._blocked_on(peer, f"socket:[{far}]")]
+                callers = self._handlers_calling(peer, socket.remote) if peer.pid in self._tree.members else []
+                if thread in callers and not socket.peer:
+                    end.remark = "The peer is the server that this very thread runs, so it cannot be accepted."
+                elif not end.parties and thread not in callers:
+                    end.parties = [(peer, each) for each in callers]
         return end
+
+    def _handlers_calling(self, server: Observed, address: str) -> list[Thread]:
+        """A server's threads that wait for that server itself. For any other silence the client is named."""
+        links, callers = self._tree.files.links(server.pid), []
+        for thread in server.threads.values():
+            sockets = (self._tree.files.socket(server.pid, links.get(fd, "")) for fd, _ in thread.call.descriptors)
+            if any(each and each.remote == address for each in sockets) and (stack := server.stack(thread, self._now)):
+                callers += [thread] * any(frame.file.endswith("/socketserver.py") for frame in stack.frames)
+        return callers
 
     def _file_lock(self, process: Observed, path: str, test: Callable[[str], bool] = files.has_lock) -> End:
         holders, here = self._holders(process, path, test)
@@ -212,6 +227,13 @@ class Ends:
         paced = bool(stack and stack.pauses_on_purpose and (loop.bounded if loop else thread.call.kind == "sleep"))
         if not endless and (thread.tries <= 1 or paced):
             return [End("sleep", "a sleep to end", excuse="sleep")]
+        if (
+            stack
+            and stack.frames
+            and stack.frames[0].file.endswith(_JOBLIB)
+            and (busy := self._in_joblib(process, thread))
+        ):
+            return [End("future", "a joblib task", parties=busy)]
         code = loop.code if loop else ""
         if _WATCHES_CHILD.search(code):
             if children := self._children(process, 0):
@@ -228,6 +250,18 @@ class Ends:
         if endless or (loop and loop.endless):
             return [End("poll", "nothing, in an endless sleep", "poll-loop", idle=self._serves(process))]
         return [End("poll", "a condition that it polls", "poll-loop")]
+
+    def _in_joblib(self, process: Observed, caller: Thread) -> list[Party]:
+        """The threads and worker processes that are in a task. Their stacks are dear, so none while any works."""
+        workers = [each for each in self._tree.children(process) if each.is_python]
+        parties = [
+            *((process, each) for each in process.threads.values() if each is not caller),
+            *map(self._main, workers),
+        ]
+        if any(self._now - each.notable_at < self._tree.stall_after / 8 for _, each in parties):
+            return []
+        stacks = ((party, party[0].stack(party[1], self._now)) for party in parties)
+        return [party for party, stack in stacks if stack and any(each.file.endswith(_JOBLIB) for each in stack.frames)]
 
     def _retried_lock(self, process: Observed, by_name: bool, stack: PythonStack | None) -> End | None:
         """SQLite and lock libraries do not block: they try, sleep and try again."""

@@ -13,6 +13,7 @@ Guard = ast.expr | ast.Try | None
 _ENDLESS = re.compile(r"\b(count|cycle|repeat|iter)\(")
 _CLOCK = re.compile(r"(\b|_)(time|monotonic|perf_counter|now|utcnow)(_ns)?\(")
 _RETRY = re.compile(r"attempt|retr[yi]|tries|\btry|poll", re.IGNORECASE)
+_TIMED_OUT = re.compile(r"Empty|Full|[Tt]imeout|BlockingIOError")
 _QUITS = {"exit", "_exit", "quit"}
 _TAKES = {"pop", "popleft", "popitem", "heappop", "next"}
 _RESIZES = _TAKES | {"remove", "discard", "append", "appendleft", "add", "extend"}
@@ -20,6 +21,7 @@ _RUN_OUT = {"IndexError", "KeyError", "StopIteration"}
 _PAUSES = {"sleep", "wait"}
 _LOGS = {"print", "debug", "info", "warning", "log", "flush"}
 _LOOKS = {"len", "str", "round", "time", "monotonic", "now", "strftime", "qsize", "is_set", "is_alive", "active_count"}
+_TIMES = {"time", "monotonic", "perf_counter", "now", "utcnow", "total_seconds", "strftime", "int", "round", "str"}
 _CONSUMES = _TAKES | {"read", "readline", "readinto", "recv", "get", "fetchone", "fetchmany"}
 
 
@@ -63,15 +65,35 @@ def only_reports(loop: LoopNode) -> bool:
 
 
 def only_asks_again(loop: LoopNode) -> bool:
-    """Whether each turn asks the same question and logs the same words, so that its bytes are no progress."""
+    """Whether each turn asks the same question and logs no news but how long it has waited."""
     if not isinstance(loop, ast.While) or _has(loop.test, ast.NamedExpr) or _called(loop.test) & _CONSUMES:
         return False
     # A value that the condition reads directly may be a count of someone else's progress.
     changing = (ast.Attribute, ast.Subscript, ast.Call, *([] if _called(loop.test) - {"len"} else [ast.Name]))
     calls = [each.value for each in loop.body if isinstance(each, ast.Expr) and isinstance(each.value, ast.Call)]
     logged = [each for call in calls if _name_of(call) not in _PAUSES for each in call.args]
-    is_plain = len(calls) == len(loop.body) and all(_name_of(call) in _PAUSES | _LOGS for call in calls)
-    return is_plain and not any(_has(each, *changing) for each in logged)
+    counts = [each for each in loop.body if _counts_turns(each)]
+    own = {ast.unparse(name) for each in counts for name in _stepped_by(each)}
+    is_plain = len(calls) + len(counts) == len(loop.body) and all(_name_of(call) in _PAUSES | _LOGS for call in calls)
+    values = (value for each in logged for value in _values_in(each))
+    news = (each for each in values if ast.unparse(each) not in own and not _is_a_time(each))
+    return is_plain and not any(_has(each, *changing) for each in news)
+
+
+def _counts_turns(statement: ast.stmt) -> bool:
+    if isinstance(statement, ast.AugAssign):
+        return isinstance(statement.value, ast.Constant | ast.Name)
+    return isinstance(statement, ast.Assign) and _is_a_time(statement.value)
+
+
+def _is_a_time(value: ast.expr) -> bool:
+    return _CLOCK.search(ast.unparse(value)) is not None and _called(value) <= _TIMES
+
+
+def _values_in(logged: ast.expr) -> list[ast.expr]:
+    if isinstance(logged, ast.JoinedStr):
+        return [each.value for each in logged.values if isinstance(each, ast.FormattedValue)]
+    return [logged]
 
 
 def _works_through_items(loop: ast.For) -> bool:
@@ -120,7 +142,7 @@ def _by_itself(guard: Guard, loop: LoopNode) -> list[bool]:
 
 
 def _every_turn(body: list[ast.stmt]) -> Iterator[ast.stmt]:
-    """A retry's handler runs on every turn but the last."""
+    """A retry's handler runs on every turn but the last, and a timeout's on every turn that waits in vain."""
     for statement in body:
         if isinstance(statement, ast.If) and _has(statement, ast.Continue) and _called(statement) & _PAUSES:
             return  # the turns that pause get no further
@@ -129,8 +151,10 @@ def _every_turn(body: list[ast.stmt]) -> Iterator[ast.stmt]:
             yield from _every_turn(statement.body)
         elif isinstance(statement, ast.Try):
             yield from _every_turn(statement.finalbody)
-            if _has(statement, ast.Return, ast.Break):
-                yield from _every_turn([each for handler in statement.handlers for each in handler.body])
+            is_retry = _has(statement, ast.Return, ast.Break)
+            for handler in statement.handlers:
+                if is_retry or (handler.type and _TIMED_OUT.search(ast.unparse(handler.type))):
+                    yield from _every_turn(handler.body)
 
 
 def _stepped_by(statement: ast.stmt) -> list[ast.expr]:

@@ -29,7 +29,7 @@ class Loop:
     limited: bool  # it may end sooner, but gives up by a count or by the clock
     periodic: bool  # it is endless, and calls something on each turn, as a service does
     heartbeat: bool  # it only pauses and logs, and its thread or task does nothing after it
-    repeats_itself: bool  # a poll whose reads and log lines are the same on every turn
+    repeats_itself: bool  # a poll whose reads and log lines bring no news
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +62,14 @@ def pauses_on_purpose(pid: int, frame: Site) -> bool:
 def sets_a_time(pid: int, frame: Site) -> bool:
     """Whether the line itself pauses or gives a timeout."""
     return pauses_on_purpose(pid, frame) or "timeout" in _code_at(pid, frame)
+
+
+def has_function_at(pid: int, file: str, line: int, function: str) -> bool:
+    """A lambda or a comprehension has no name to check."""
+    source, name = _source(pid, file), function.split(".")[-1]
+    if source is None or name.startswith("<"):
+        return source is not None and line <= len(source.lines)
+    return any(each.name == name and _is_inside(line, each) for each in source.functions)
 
 
 def _code_at(pid: int, frame: Site) -> str:

@@ -14,6 +14,7 @@ from ..procfs import Process
 from .driver_memory import DriverMemory, shared_with_gpu
 from .files import OpenFiles, numbers_in
 from .loops import Loop, loop_around, pauses_on_purpose
+from .pickled_code import located
 from .threads import Thread
 
 _MULTIPROCESSING_SERVICE = re.compile(r"from multiprocessing\.(resource_tracker|forkserver) import")
@@ -145,7 +146,9 @@ class Observed:
         if not self.is_python:
             return
         for stack in stacks.python_stacks(self.process, _DUMP_S):
-            frames = _own_frames([Site(each.file, each.line, each.function) for each in stack.frames])
+            frames = _own_frames(
+                [Site(*located(self.pid, (each.file, each.line, each.function))) for each in stack.frames]
+            )
             (thread,) = stack.threads
             main = self.threads.get(self.pid)
             # Before Python 3.11 a dump that does not pause the process may lack the threads' ids.

@@ -14,6 +14,7 @@ from ..journals import Journal, Journals
 from ..outside.nodes import new_node, thread_node
 
 _MOST_DEAD = 256
+_CRASHES_A_WORKER = 3
 _BLAMED_FOR_NS = 60 * 10**9  # A death explains a wait that began up to this long after it.
 
 
@@ -69,8 +70,9 @@ class _Dead:
     def is_untimely(self) -> bool:
         return bool(self.crash or self.locks) or self.code not in (0, -signal.SIGTERM)
 
-    def node(self, graph: Graph) -> Node:
-        node = new_node(graph, self.parent or self.pid, "death", self.name, self.pid)
+    def node(self, graph: Graph, alike: object = None) -> Node:
+        """Deaths that are `alike` share a node, so that a new one is not taken for progress."""
+        node = new_node(graph, self.parent or self.pid, "death", self.name, self.pid if alike is None else alike)
         node.facts.update(label=f"process {self.pid}", doing=self.how, died=self.how)
         if self.name:
             node.facts["label"] = f"process {self.name} (pid {self.pid})"
@@ -90,6 +92,11 @@ def _replacements(graph: Graph, pool: Node, marked: Marked) -> list[Node]:
     return [
         thread_node(graph, new.pid, new.pid) for new in children if "PoolWorker" in new.name and new.name not in names
     ]
+
+
+def _born_before(graph: Graph, worker: Node, time_ns: int, marked: Marked) -> bool:
+    threads = graph.blockers(worker) if worker.kind == "process" else [worker]
+    return any(each.pid in marked.selves and marked.selves[each.pid].data["since_ns"] < time_ns for each in threads)
 
 
 class Children:
@@ -147,7 +154,22 @@ class Children:
         for node in marked.of(marks.WORKERS):
             if node.kind == "workers" and not any(each.kind == "thread" for each in graph.blockers(node)):
                 working = [each for each in graph.blockers(node) if each.kind != "process" or each.data["targets"]]
-                node.point_to([*self._deaths(graph, node, marked), *working, *_replacements(graph, node, marked)])
+                working += _replacements(graph, node, marked)
+                if crashes := self._crash_loop(graph, node):
+                    lasting = [each for each in working if _born_before(graph, each, crashes[0].at_ns, marked)]
+                    node.point_to([crashes[-1].node(graph, alike=(node.id, crashes[-1].site)), *lasting])
+                else:
+                    node.point_to([*self._deaths(graph, node, marked), *working])
+
+    def _crash_loop(self, graph: Graph, pool: Node) -> list[_Dead]:
+        """The latest deaths, if a Pool's workers die of one error as fast as it replaces them. That is not work."""
+        size = sum(each.kind == "process" for each in graph.blockers(pool))
+        crashes = [dead for dead in self._dead.values() if dead.parent == pool.pid and dead.crash]
+        latest = crashes[-(count := _CRASHES_A_WORKER * max(size, 1)) :]
+        if len(latest) < count or len({dead.site for dead in latest}) > 1:
+            return []
+        goes_on = graph.now_ns - latest[-1].at_ns < max(latest[-1].at_ns - latest[0].at_ns, 10**9)
+        return latest if goes_on else []
 
     def _learn_exit_codes(self, marked: Marked) -> None:
         for node in marked.of(marks.CHILD_EXIT):

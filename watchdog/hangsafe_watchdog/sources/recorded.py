@@ -6,6 +6,7 @@ from hangsafe.diagnosis.graph import Graph
 
 from ..jobs import Job
 from ..journals import Journals
+from ..outside.pickled_code import locate_all
 
 
 class RecordedWaits:
@@ -29,4 +30,5 @@ class RecordedWaits:
                     node.update({"mode": "gone", "targets": [], "wait": None})
             if snapshot["overflowed"]:
                 graph.notes.append(f"the journal of pid {snapshot['pid']} is full, so some of its waits are missing.")
+            locate_all(snapshot["pid"], nodes)
             graph.add(snapshot["pid"], nodes)
