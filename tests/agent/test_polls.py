@@ -1,7 +1,12 @@
 """Loops that sleep and try again, under `hangsafe run`: which are hangs, and who is to blame."""
 
+import subprocess
+
 import pytest
 
+from hangsafe_watchdog.outside.patience import _handles_alarm
+from hangsafe_watchdog.outside.processes import Observed
+from hangsafe_watchdog.procfs import Process
 from tests.jobs import Job, blamed_lines, run
 
 WATCH = ["--stall-after=2"]
@@ -137,6 +142,13 @@ def test_work_between_timed_waits_counts_for_longer_than_any_patience(tmp_path):
     """
     job = run(tmp_path, source, watch=["--stall-after=1"])
     assert (job.returncode, job.hangs) == (0, [])
+
+
+def test_a_tool_that_catches_every_signal_is_given_no_time_for_an_alarm():
+    command = ["sh", "-c", "trap : ALRM; echo; read line"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as tool:
+        tool.stdout.readline()
+        assert not _handles_alarm(Observed(Process.find(tool.pid), stall_after=1))
 
 
 def test_a_far_deadline_only_delays_the_report(tmp_path):

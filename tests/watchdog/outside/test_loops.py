@@ -76,6 +76,8 @@ def test_a_loop_that_waits_for_others_is_not(tmp_path, source):
         ("repeats_itself", True, "while not ready:\n n += 1\n log.info('try %d', n)\n sleep(1)"),
         ("repeats_itself", False, "while not ready:\n print(f'{done} in {time.time() - start}s')\n sleep(1)"),
         ("repeats_itself", False, "while not ready:\n n += fetch()\n print(n)\n sleep(1)"),
+        ("repeats_itself", True, "while job.state not in ('done', 'lost'):\n log.info('%s', job.state)\n sleep(1)"),
+        ("repeats_itself", False, "while job.state != 'done':\n print(job.state, job.rows)\n sleep(1)"),
         ("repeats_itself", False, "while job.done < 9:\n print(job.done)\n sleep(1)"),
         ("repeats_itself", False, "while done < 9:\n print(done)\n sleep(1)"),
         ("repeats_itself", False, "while file.readline(): sleep(1)"),

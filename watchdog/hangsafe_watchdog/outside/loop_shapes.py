@@ -65,7 +65,7 @@ def only_reports(loop: LoopNode) -> bool:
 
 
 def only_asks_again(loop: LoopNode) -> bool:
-    """Whether each turn asks the same question and logs no news but how long it has waited."""
+    """Whether each turn asks the same question and logs only the answer, or how long it has waited."""
     if not isinstance(loop, ast.While) or _has(loop.test, ast.NamedExpr) or _called(loop.test) & _CONSUMES:
         return False
     # A value that the condition reads directly may be a count of someone else's progress.
@@ -73,11 +73,21 @@ def only_asks_again(loop: LoopNode) -> bool:
     calls = [each.value for each in loop.body if isinstance(each, ast.Expr) and isinstance(each.value, ast.Call)]
     logged = [each for call in calls if _name_of(call) not in _PAUSES for each in call.args]
     counts = [each for each in loop.body if _counts_turns(each)]
-    own = {ast.unparse(name) for each in counts for name in _stepped_by(each)}
+    own = {ast.unparse(name) for each in counts for name in _stepped_by(each)} | _states_in(loop.test)
     is_plain = len(calls) + len(counts) == len(loop.body) and all(_name_of(call) in _PAUSES | _LOGS for call in calls)
     values = (value for each in logged for value in _values_in(each))
     news = (each for each in values if ast.unparse(each) not in own and not _is_a_time(each))
     return is_plain and not any(_has(each, *changing) for each in news)
+
+
+def _states_in(test: ast.expr) -> set[str]:
+    """What it compares with words. Unlike a count, such a value does not change as the work goes on."""
+    pairs = ((each.left, each.comparators[0]) for each in ast.walk(test) if isinstance(each, ast.Compare))
+    return {ast.unparse(left) for left, right in pairs if all(map(_is_a_word, getattr(right, "elts", [right])))}
+
+
+def _is_a_word(value: ast.expr) -> bool:
+    return isinstance(value, ast.Constant) and isinstance(value.value, str)
 
 
 def _counts_turns(statement: ast.stmt) -> bool:

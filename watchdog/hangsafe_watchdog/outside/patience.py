@@ -68,7 +68,7 @@ def _may_end_by_itself(waiter: Node, horizon: float, seen: Seen) -> bool:
     if any(ender.facts.get("periodic") for each in guesses for ender in seen.graph.blockers(each)):
         return True
     waiting = [seen.threads[each] for each in reached if each.wait and each in seen.threads]
-    if any(thread.tid == process.pid and _handles_alarm(process.pid) for process, thread in waiting):
+    if any(thread.tid == process.pid and _handles_alarm(process) for process, thread in waiting):
         return True
     is_open = any(each in seen.open_ended or _has_unknown_ender(each) for each in reached)
     # A wait for another process ends, too, when a timer kills that.
@@ -84,9 +84,11 @@ def _may_end_by_itself(waiter: Node, horizon: float, seen: Seen) -> bool:
     return False
 
 
-def _handles_alarm(pid: int) -> bool:
-    """Whether one is set cannot be seen from outside."""
-    caught = procfs.read(pid, "status").partition("\nSigCgt:")[2].split()[:1]
+def _handles_alarm(process: Observed) -> bool:
+    """Whether one is set cannot be seen from outside. Tools such as `sort` catch every signal, only to clean up."""
+    if not (process.is_python or process.name == "timeout"):
+        return False
+    caught = procfs.read(process.pid, "status").partition("\nSigCgt:")[2].split()[:1]
     return any(int(mask, 16) >> (signal.SIGALRM - 1) & 1 for mask in caught)
 
 
