@@ -96,6 +96,70 @@ def test_tags_that_differ_are_named():
     assert "tag 1" in summary(ranks) and "tag 2" in summary(ranks)
 
 
+def exchanged(tags, kept=4):
+    """Two ranks after a message with each of these tags, of which only the last few are still on record."""
+    ranks = job()
+    for rank, kind, peer in (ranks[0], "send", 1), (ranks[1], "recv", 0):
+        calls = [rank.call(kind, 5, peer=peer, tag=tag, done=True) for tag in tags]
+        for forgotten in calls[:-kept]:
+            rank.nodes.remove(forgotten)
+    return ranks
+
+
+@pytest.mark.parametrize("earlier", [[0], [0, 2], [0, 1, 2] * 10])
+def test_a_message_that_was_received_does_not_match_again(earlier):
+    sender, receiver = ranks = exchanged(earlier)
+    sender.wait(sender.call("send", 10, peer=1, tag=2))
+    receiver.wait(receiver.call("recv", 12, peer=0, tag=0))
+    assert outcome(ranks) == ("deadlock", "collective-order", {10, 12})
+    report = judge(merge(ranks))
+    assert "tag 2) at train.py:10" in report.summary and "tag 0) at train.py:12" in report.summary
+    assert "rank 0 sends with tag 2, and rank 1 expects tag 0" in report.cause.hint
+
+
+def test_a_buffered_message_with_another_tag_is_no_match():
+    sender, receiver = ranks = exchanged([0, 1])
+    sender.call("send", 10, peer=1, tag=2, done=True)
+    sender.wait(sender.call("barrier", 11))
+    receiver.wait(receiver.call("recv", 12, peer=0, tag=0))
+    assert outcome(ranks)[0] == "deadlock"
+
+
+@pytest.mark.parametrize("earlier", [[0], [0, 1, 2] * 10])
+def test_a_second_message_with_the_tag_may_be_on_its_way(earlier):
+    sender, receiver = ranks = exchanged(earlier)
+    sender.call("send", 9, peer=1, tag=0, done=True)
+    sender.wait(sender.call("send", 10, peer=1, tag=2))
+    receiver.wait(receiver.call("recv", 12, peer=0, tag=0))
+    assert outcome(ranks)[0] == "stalled"
+
+
+@pytest.mark.parametrize("blocked_for", [None, 0.1])
+def test_a_forgotten_message_may_have_the_tag(blocked_for):
+    sender, receiver = ranks = job()
+    sender.nodes.remove(sender.call("send", 4, peer=1, tag=0, done=True))
+    sender.call("send", 5, peer=1, tag=0, done=True)
+    # This one has been received, though its sender has yet to notice.
+    received = sender.call("send", 6, peer=1, tag=1)
+    sender.wait(received if blocked_for else sender.call("barrier", 7))
+    sender.thread["wait"]["seconds"] = blocked_for or 5.0
+    for tag in 0, 1:
+        receiver.call("recv", 11, peer=0, tag=tag, done=True)
+    receiver.wait(receiver.call("recv", 12, peer=0, tag=0))
+    assert outcome(ranks)[0] == "stalled"
+
+
+@pytest.mark.parametrize(("kind", "advice"), [("all_reduce", set()), ("new_group", {"new_group"}), ("recv", {"send"})])
+def test_advice_on_order_fits_the_calls_and_every_rank_in_them_is_told(kind, advice):
+    ranks = job(3)
+    for rank in ranks[0], ranks[2]:
+        rank.wait(rank.call("barrier", 12))
+    ranks[1].wait(ranks[1].call(kind, 10, group="a", **({"peer": 2} if kind == "recv" else {})))
+    report = judge(merge(ranks))
+    assert report.summary.startswith("Rank 0 and rank 2 wait in barrier #1")
+    assert {word for word in ("send", "new_group") if word in report.cause.hint} == advice
+
+
 def test_a_receive_from_anyone_needs_every_sender_to_be_gone():
     ranks = job(3)
     ranks[0].wait(ranks[0].call("recv", 10, peer=-1))

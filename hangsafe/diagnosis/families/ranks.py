@@ -11,8 +11,7 @@ from ..vocabulary import Relation
 _HINTS = {
     "collective-mismatch": "make every rank call the same collectives, in the same order and with the same shapes. "
     "Look for a branch on the rank, or on data, before {site}.",
-    "collective-order": "make the ranks reach these calls in the same order, across all groups. Pair each send with a "
-    "recv that is posted at the same time, or make one of them asynchronous.",
+    "collective-order": "{order_hint}{new_group}",
     "uneven-batches": "give every rank the same number of batches, by padding or dropping the last, and skip a step on "
     "all ranks or none.",
     "rank-missing": "make {who} call it too, or take it out of the branch that only some ranks run.",
@@ -26,7 +25,7 @@ _HINTS = {
     "rank-unwatched": "to see the ranks on other hosts, run a watcher on each and name them with --peers.",
     "host-unreachable": "check the network to that host, that it is up, and that its watcher is running.",
     "network-stalled": "check the links, firewalls and interface settings between the ranks, such as "
-    "NCCL_SOCKET_IFNAME. On a GPU, a kernel before the collective that never ends looks the same.",
+    "NCCL_SOCKET_IFNAME. On a GPU, a kernel before the collective that never ends looks the same.{new_group}",
     "collective-slow": "let it finish." + IF_EXPECTED,
 }
 

@@ -216,7 +216,9 @@ class World:
         finished = group.count(call.lane) - sum(not each.call.finished for each in own)
         behind = posted < call.sequence and all(each.call.tag == call.tag for each in own)
         other_tags = not matching and posted <= finished + len(theirs)
-        return self._meeting((op.node.id,), meeting, [self._rank(peer, op)]), waited and (behind or other_tags)
+        used_up = not under_way and not group.device and _all_taken(op, peer, theirs, matching, posted)
+        sure = waited and (behind or other_tags or used_up)
+        return self._meeting((op.node.id,), meeting, [self._rank(peer, op)]), sure
 
     # Nodes.
 
@@ -295,6 +297,25 @@ def _merged(variants: dict[object, list[Op]]) -> list[list[Op]]:
         alike.remove(ops)
         next(each for each in alike if each[0].call.signature[:2] == ops[0].call.signature[:2]).extend(ops)
     return alike
+
+
+def _all_taken(op: Op, peer: Member, theirs: list[Op], matching: list[Op], posted: int) -> bool:
+    """Whether earlier calls on this side have taken each of the peer's `posted` calls that could match `op`."""
+    call, own = op.call, op.group.ops(op.call.lane)
+    # A call that is no longer on record may have had any tag: the peer's counts as a match, and this side's does not.
+    earlier = [each.call for each in own if each.call.finished and each.call.sequence < call.sequence]
+    if len(matching) + posted - len(theirs) <= sum(call.tag in (ANY, each.tag) for each in earlier):
+        return True
+    # Whatever the tags were, each finished call took one, and a call that still keeps a thread blocked was not taken.
+    finished = op.group.count(call.lane) - sum(not each.call.finished for each in own)
+    untaken = sum(not each.call.finished and _blocks_a_thread(each) for each in theirs)
+    return peer.state == "joined" and posted == finished + untaken
+
+
+def _blocks_a_thread(op: Op) -> bool:
+    """By itself, since one of several that are waited for together may be over without being marked so."""
+    waits = (thread.wait for thread in op.group.member.threads if thread.data.get("targets") == [op.node.id])
+    return any(wait and wait["seconds"] >= GRACE_S for wait in waits)
 
 
 def _is_halted_in(op: Op) -> bool:

@@ -20,6 +20,7 @@ _MOST_CLAUSES = 4
 _MOST_LINES = 16
 _MOST_SITES = 4
 _ENDED_BY_ANYONE = ("queue", "event", "condition", "semaphore")
+_NEW_GROUP = " Every rank has to make every `new_group` call, even for a group that it is not in."
 
 
 def ranks_text(ranks: Iterable[int]) -> str:
@@ -37,13 +38,13 @@ def ranks_text(ranks: Iterable[int]) -> str:
     return f"ranks {', '.join(words)}" + (f", … ({len(ordered)} in all)" if len(runs) > _MOST_RUNS else "")
 
 
-def call_text(op: Op) -> str:
-    """'all_reduce #6 (float32 [4]) of group "1"'."""
+def call_text(op: Op, tagged: bool = False) -> str:
+    """'all_reduce #6 (float32 [4]) of group "1"'. `tagged` shows even the default tag, for comparison with others."""
     call = op.call
     if call.lane:
         peer = "any rank" if call.peer == ANY else f"rank {call.peer}"
         text = f"{call.kind} {'to' if call.kind == 'send' else 'from'} {peer}"
-        details = [f"tag {call.tag}"] if call.tag > 0 else []
+        details = [f"tag {call.tag}"] if call.tag > 0 or (tagged and call.tag == 0) else []
     elif op.group.name == "start-up":
         return call.kind if "rendezvous" in call.kind else f"{call.kind}'s rendezvous"
     elif call.kind == "new_group":
@@ -80,10 +81,14 @@ def _folded(waiters: list[Waiter]) -> list[list[Waiter]]:
     return list(alike.values())
 
 
-def _waiting(alike: list[Waiter]) -> str:
+def _use_tags(waiters: list[Waiter]) -> bool:
+    return any(waiter.op.call.tag > 0 for waiter in waiters)
+
+
+def _waiting(alike: list[Waiter], tagged: bool) -> str:
     ranks = {waiter.member.rank for waiter in alike}
     first = alike[0]
-    text = call_text(first.op)
+    text = call_text(first.op, tagged)
     if len({waiter.op.call.peer for waiter in alike}) > 1:
         text = f"{first.op.call.kind}, each for another rank"
     elif first.meeting.sequence < first.op.call.sequence:
@@ -92,11 +97,11 @@ def _waiting(alike: list[Waiter]) -> str:
 
 
 def _clauses(waiters: list[Waiter]) -> str:
-    clauses = []
+    clauses, tagged = [], _use_tags(waiters)
     for alike in _folded(waiters):
         issued, blocked = alike[0].op.site, alike[0].thread.site
         elsewhere = blocked and issued and (blocked.file, blocked.line) != (issued.file, issued.line)
-        clauses.append(_waiting(alike) + _at(issued) + (f" (blocked at {blocked})" if elsewhere else ""))
+        clauses.append(_waiting(alike, tagged) + _at(issued) + (f" (blocked at {blocked})" if elsewhere else ""))
     more = [f"{len(clauses) - _MOST_CLAUSES} more"] if len(clauses) > _MOST_CLAUSES else []
     return "; ".join(clauses[:_MOST_CLAUSES] + more)
 
@@ -132,9 +137,18 @@ class Teller:
     def words(self) -> dict[str, object]:
         story = self._story
         meeting = story.culprits[0].facts.get("meeting") if story.culprits else None
-        told = story.in_cycle or story.waiters
+        # A rank that waits in the same call as one of the cycle is told with it.
+        meetings = {waiter.node for waiter in story.in_cycle}
+        told = [waiter for waiter in story.waiters if waiter.node in meetings] or story.waiters
         opening = "" if meeting and meeting.state == "mismatch" else f"{_capital(_clauses(told))}."
-        return {"opening": opening, "fault": self._fault(), "who": self._culprit_text(), "own_hint": self._own_hint()}
+        return {
+            "opening": opening,
+            "fault": self._fault(),
+            "who": self._culprit_text(),
+            "own_hint": self._own_hint(),
+            "order_hint": _order_hint(story.in_cycle),
+            "new_group": _NEW_GROUP * any(waiter.op.call.kind == "new_group" for waiter in told),
+        }
 
     def _culprit_text(self) -> str:
         if self._story.uneven:
@@ -215,8 +229,10 @@ class Teller:
         absent = "not joined" if members[0].state == "unjoined" else "not got there"
         text = f"{_capital(_who(members))} {_verb(len(members), 'has', 'have')} {absent}"
         if thread.wait:
-            own, name = explain(inner)[0], f"rank {members[0].rank} "
-            return f"{text}: it {own[len(name) :]}" if len(members) == 1 and own.startswith(name) else f"{text}: {own}"
+            own, name = explain(inner)[0], f"Rank {members[0].rank} "
+            if own.startswith(name):
+                own = ("it " if len(members) == 1 else name.lower()) + own.removeprefix(name)
+            return f"{text}: {own}"
         subject = "it" if len(members) == 1 else f"rank {members[0].rank}"
         text += f": {subject} {doing(inner.graph, thread, inner.verdict)}{_at(thread.site)}"
         if inner.verdict == "stalled":
@@ -279,13 +295,13 @@ class Teller:
         story, links = self._story, []
         at_fault = {waiter.thread for waiter in story.in_cycle}
         mismatch = story.culprits[0].facts.get("meeting") if story.culprits else None
-        folded = _folded(story.waiters)
+        folded, tagged = _folded(story.waiters), _use_tags(story.waiters)
         for alike in folded[:_MOST_LINES]:
             first = alike[0]
             blamed = first.thread in at_fault or (first.meeting is mismatch and first.meeting.state == "mismatch")
             parties = [_party(first.thread, ranks_text(each.member.rank for each in alike)), _party(first.node, "")]
             parties[1].name = call_text(first.op)
-            links.append(Link(0, _waiting(alike), _quoted(first.op.site), parties, blamed))
+            links.append(Link(0, _waiting(alike, tagged), _quoted(first.op.site), parties, blamed))
             if first.op.group.device and first.thread.site and first.thread.site != first.op.site:
                 links.append(Link(1, "it blocks in a later GPU sync", _quoted(first.thread.site)))
             if story.in_cycle and (needed := self._needed(first.node)):
@@ -320,6 +336,20 @@ class Teller:
     def _last_call(self) -> Op | None:
         side = self._members[0].groups.get(self._story.waiters[0].op.group.key)
         return side.ops()[-1] if side and side.ops() else None
+
+
+def _order_hint(in_cycle: list[Waiter]) -> str:
+    calls = [(waiter.op.group.key, waiter.member.rank, waiter.op.call) for waiter in in_cycle]
+    sent = {(group, rank, call.peer): call.tag for group, rank, call in calls if call.kind == "send"}
+    for group, rank, call in calls:
+        tag = sent.get((group, call.peer or 0, rank), call.tag)
+        if call.kind == "recv" and call.tag not in (ANY, tag):
+            tags = f"rank {call.peer} sends with tag {tag}, and rank {rank} expects tag {call.tag}"
+            return f"give the send and its recv the same tag: {tags}."
+    hint = "make the ranks reach these calls in the same order, across all groups."
+    if any(call.lane for _, _, call in calls):
+        hint += " Pair each send with a recv that is posted at the same time, or make one of them asynchronous."
+    return hint
 
 
 def _called(ops: list[Op]) -> str:
