@@ -12,7 +12,7 @@ from hangsafe.agent.enders import awaited
 from hangsafe.agent.processes import workers_of
 from hangsafe.agent.references import name_of
 from hangsafe.agent.threads import STAND_INS, party_of
-from hangsafe.agent.waits import DESCRIBERS
+from hangsafe.agent.waits import DESCRIBERS, bare_future
 from hangsafe.agent.wrapping import around, guarded
 
 TYPE_CHECKING = False
@@ -141,7 +141,7 @@ def _result(blocked: Blocked, variables: dict[str, Any]) -> Plan:
     future = variables["self"]
     if node := future_node(future, blocked.frame):
         return blocked.wait("future", [node]), lambda: future_node(future, blocked.frame)
-    return blocked.for_anyone("future", future, future._condition._lock)
+    return bare_future(blocked, variables)
 
 
 def _several(blocked: Blocked, futures: list[Any], any_of: bool) -> Plan | None:

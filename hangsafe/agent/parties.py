@@ -54,6 +54,7 @@ deaths: list[Death] = []
 is_worker_process = False
 _last_crash = -1.0
 _own_node: _native.Node | None = None
+_uncaught: _native.Node | None = None
 
 
 def enter(name: str) -> Party:
@@ -119,6 +120,21 @@ def site_among(frames: list[tuple[FrameType, int]]) -> int:
         return 0
     frame, line = min(frames, key=lambda each: (not is_users(each[0].f_code), is_standard(each[0].f_code)))
     return _native.site(frame.f_code.co_filename, max(line or 0, 0), frame.f_code.co_name)
+
+
+def record_uncaught() -> None:
+    """At exit, the exception that ended the script. It is no `Death`, since that would change how waits are judged."""
+    global _uncaught
+    error = getattr(sys, "last_value", None)
+    if not isinstance(error, BaseException) or hasattr(sys, "ps1") or not (frames := frames_of(error)):
+        return
+    outermost = frames[-1][0]
+    # pytest and notebooks also leave there the exceptions that they catch.
+    if outermost.f_back is None and outermost.f_globals.get("__name__") in ("__main__", "runpy"):
+        _uncaught = _native.Node("uncaught", "", provable=False)
+        _uncaught.detail = describe_error(error)
+        native.place(_uncaught, site_among(frames))
+        _uncaught.publish()
 
 
 def may_record_crash() -> bool:

@@ -86,7 +86,7 @@ def _neighbours(each: Any, names: set[str]) -> list[object]:
 
 
 def name_of(thing: object, frame: FrameType | None) -> str:
-    """What the nearest code outside the standard library calls it, or else the standard library itself."""
+    """What the nearest code outside the standard library calls it, or else the standard library or the script."""
     frames = sorted(list(stack_of(frame))[:12], key=lambda each: is_standard(each.f_code))
     for each in frames:
         mentioned = each.f_code.co_names
@@ -98,7 +98,10 @@ def name_of(thing: object, frame: FrameType | None) -> str:
         for name, value in variables.items():
             if step := _step_to(thing, value, mentioned):
                 return f"{type(value).__name__ if name == 'self' else name}{step}"
-    return ""
+    # An exit handler or a thread's target may be the object's own method, with no frame that names it.
+    script = sys.modules.get("__main__")
+    named = list(vars(script).items()) if type(script) is _Module else []
+    return next((name for name, value in named if value is thing and type(name) is str), "")
 
 
 def _step_to(thing: object, owner: Any, mentioned: tuple[str, ...]) -> str:

@@ -125,6 +125,8 @@ def _join_wait(thread: Any, party: parties.Party | None, timeout: float | None) 
 def _shut_down(real: Callable[[], None], threading: Any) -> None:
     global _exiting
     _exiting = get_ident()
+    if _native.started():
+        guarded(parties.record_uncaught)
     wait_during(real, guarded(_exit_wait, threading) if _native.started() else None, lambda: True)
 
 

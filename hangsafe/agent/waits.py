@@ -189,6 +189,11 @@ def _semaphore(blocked: Blocked, variables: dict[str, Any]) -> Plan:
     return blocked.for_anyone("semaphore", variables["self"], variables["self"]._cond._lock)
 
 
+def bare_future(blocked: Blocked, variables: dict[str, Any]) -> Plan:
+    """One that no executor made. `futures` takes over once an executor's module is imported."""
+    return blocked.for_anyone("future", variables["self"], variables["self"]._condition._lock)
+
+
 def _queue(state: str) -> Callable[[Blocked, dict[str, Any]], Plan | None]:
     def describe_queue(blocked: Blocked, variables: dict[str, Any]) -> Plan:
         queue = variables["self"]
@@ -201,6 +206,8 @@ DESCRIBERS.update(
     {
         ("threading", "wait"): _threading_wait,
         ("threading", "acquire"): _semaphore,
+        ("concurrent.futures._base", "result"): bare_future,
+        ("concurrent.futures._base", "exception"): bare_future,
         ("queue", "get"): _queue(""),
         ("queue", "put"): _queue("-room"),
         ("queue", "join"): _queue("-tasks"),

@@ -8,6 +8,7 @@ from .sites import Site
 from .vocabulary import relation
 
 MAX_SITES = 6
+_BATCHES = ("batch", "torch-batch")
 
 
 def at_fault(hang: Hang) -> list[Node]:
@@ -19,7 +20,18 @@ def at_fault(hang: Hang) -> list[Node]:
         if node not in roots
         and any(blocker in roots and relation(node, blocker).shares_blame for blocker in hang.graph.blockers(node))
     ]
-    return [*hang.roots, *sharing]
+    spared = batch_takers(hang)
+    return [*(root for root in hang.roots if root not in spared), *sharing]
+
+
+def batch_takers(hang: Hang) -> list[Node]:
+    """Threads that merely wait for a loader's batch, and are in the cycle only by a guess that they serve a worker."""
+    blockers = hang.graph.blockers
+    takers = [root for root in hang.roots if root.wait and any(each.kind in _BATCHES for each in blockers(root))]
+    if not takers or not hang.is_cycle:
+        return []
+    needed = {each for root in hang.roots if not root.is_guess for each in blockers(root)}
+    return [taker for taker in takers if taker not in needed]
 
 
 def sites_for(hang: Hang) -> list[Site]:

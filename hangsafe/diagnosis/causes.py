@@ -8,10 +8,11 @@ from . import families
 from .blame import sites_for
 from .graph import Node
 from .hang import Hang
+from .naming import tell_apart
 from .report import Cause
-from .rule import CYCLE, IF_EXPECTED, ROOT, STALL, Rule, cycle_through, roots_of
+from .rule import CYCLE, IF_EXPECTED, ROOT, STALL, Rule, cycle_through, roots_of, uncaught_error
 from .sites import Site
-from .vocabulary import awaited, doing, duration, label, listed, relation
+from .vocabulary import awaited, doing, duration, label, listed, opening_label, relation, time_limit
 
 
 def _excused_by(excuse: str) -> Callable[[Hang], bool]:
@@ -21,6 +22,26 @@ def _excused_by(excuse: str) -> Callable[[Hang], bool]:
 def _is_long_sleep(hang: Hang) -> bool:
     """In a chain of ops that each sleep a little, the sleep that happens to be going on explains nothing."""
     return _excused_by("sleep")(hang) and (hang.quiet_for or 0) > hang.seconds / 4
+
+
+def _sleep_words(hang: Hang) -> dict[str, object]:
+    """Whether it is one sleep or a loop of short ones is not known here, so the words must fit both."""
+    root, first = hang.roots[0], hang.waiters[0]
+    waiter, limit = hang.reached[root], time_limit(root)
+    if waiter is first and limit:
+        return {"asleep": f"It waits {limit}."}
+    if waiter and limit:
+        return {"asleep": f"It is held up by {label(waiter)}{_at(waiter)}, which waits for {label(root)} {limit}."}
+    if root is first and root.wait and root.wait["kind"] == "sleep":
+        seconds = duration(hang.graph.waited(root))
+        return {"opening": f"{opening_label(root)} has been sleeping{_at(root)} for {seconds}.", "asleep": ""}
+    return {"asleep": f"It is held up by {_in_role(hang, root)}{_at(root)}, which is sleeping."}
+
+
+def _lock_order_words(hang: Hang) -> dict[str, object]:
+    locks = roots_of(hang, "lock")
+    namesakes = len({lock.name for lock in locks}) < len(locks)
+    return {"how": ". They are different locks of one name, so sort them first, as by `id()`" * namesakes}
 
 
 def _is_lock_order(hang: Hang) -> bool:
@@ -66,12 +87,7 @@ CAUSES = [
         _gil_sites,
     ),
     Rule("terminal-input", _excused_by("terminal"), ROOT, "answer the prompt."),
-    Rule(
-        "long-sleep",
-        _is_long_sleep,
-        "The root blocker is {root}{at}, in one long sleep.",
-        "shorten the sleep, or let it end." + IF_EXPECTED,
-    ),
+    Rule("long-sleep", _is_long_sleep, "{asleep}", "let it finish, or have it pause less." + IF_EXPECTED, _sleep_words),
     Rule(
         "long-work",
         lambda hang: hang.verdict == "slow",
@@ -91,7 +107,7 @@ CAUSES = [
         "Every worker of {pools} is waiting, so none is left to run what they wait for: {cycle}.",
         "do not wait inside an op; list what it needs in `reads`, so that it starts when that is ready.",
     ),
-    Rule("lock-cycle", _is_lock_order, CYCLE, "take {locks} in the same order everywhere."),
+    Rule("lock-cycle", _is_lock_order, CYCLE, "take {locks} in the same order everywhere{how}.", _lock_order_words),
     Rule("lock-cycle", cycle_through("lock"), CYCLE, "release {locks} before waiting at {holder_site}."),
     Rule(
         "barrier-cycle",
@@ -134,11 +150,21 @@ def rule_for(hang: Hang) -> Rule:
 
 def explain(hang: Hang) -> tuple[str, Cause]:
     """The summary and the cause."""
+    tell_apart(hang)
     rule = rule_for(hang)
     sites = (rule.sites and rule.sites(hang)) or sites_for(hang)
     words = {**words_for(hang, sites), **(rule.words(hang) if rule.words else {})}
     cause = Cause(rule.kind, rule.hint.format_map(words), [site.quoted() for site in sites])
-    return f"{words['opening']} {rule.explanation.format_map(words)}".strip(), cause
+    sentences = [str(words["opening"]), rule.explanation.format_map(words), _why_exiting(hang)]
+    return " ".join(filter(None, map(str.strip, sentences))), cause
+
+
+def _why_exiting(hang: Hang) -> str:
+    error = uncaught_error(hang)
+    if error is None:
+        return ""
+    who = "The script" if error.pid == hang.waiters[0].pid else f"Pid {error.pid}"
+    return f"{who} is exiting because of an uncaught {error.data['detail']}{_at(error)}."
 
 
 def _opening(hang: Hang) -> str:
@@ -146,7 +172,7 @@ def _opening(hang: Hang) -> str:
     waits = (
         "is deadlocked waiting" if hang.verdict == "deadlock" else f"has waited {duration(hang.graph.waited(waiter))}"
     )
-    return f"{label(waiter)} {waits} for {awaited(hang.graph, waiter)}{_at(waiter)}."
+    return f"{opening_label(waiter)} {waits} for {awaited(hang.graph, waiter)}{_at(waiter)}."
 
 
 def _at(node: Node) -> str:

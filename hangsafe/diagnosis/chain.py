@@ -7,6 +7,7 @@ from itertools import groupby
 from .blame import at_fault
 from .graph import Node
 from .hang import Hang
+from .naming import tell_apart
 from .report import Link, Party
 from .vocabulary import WAITS, awaited, doing, label, listed, relation
 
@@ -16,6 +17,7 @@ MAX_LINKS = 200
 
 
 def chain_for(hang: Hang) -> list[Link]:
+    tell_apart(hang)
     tree = _Tree(hang)
     for waiter in hang.waiters[:MAX_WAITERS]:
         tree.grow(waiter)
@@ -56,20 +58,28 @@ class _Tree:
         self._culprits = set(at_fault(hang))
         self._told: set[Node] = set()
         self._ids = {node: number for number, node in enumerate(hang.reached)}
-        self._several_processes = len({node.pid for node in hang.reached}) > 1
-        self._held: dict[Node, list[str]] = {}
+        self._several_processes = len({node.pid for node in hang.reached if not node.gone}) > 1
+        self._held: dict[Node, list[Node]] = {}
         for lock in (node for node in hang.reached if node.kind == "lock"):
             for holder in hang.graph.blockers(lock):
-                self._held.setdefault(holder, []).append(label(lock))
+                self._held.setdefault(holder, []).append(lock)
         self._next = _next_steps(hang)
 
     def grow(self, waiter: Node) -> None:
         stack = [(waiter, 0)]
         while stack:
             node, depth = stack.pop()
-            if node not in self._told:
-                self._told.add(node)
+            if node in self._told:
+                continue
+            self._told.add(node)
+            if meant := self._stood_for(node):
+                stack.append((meant, depth))
+            else:
                 stack += [(following, depth + 1) for following in reversed(self._tell(node, depth))]
+
+    def _stood_for(self, node: Node) -> Node | None:
+        onward = self._next.get(node, [])
+        return onward[0] if len(onward) == 1 and relation(node, onward[0]).same else None
 
     def _tell(self, node: Node, depth: int) -> list[Node]:
         """Adds the node's line, and returns the nodes that the lines below it go on from."""
@@ -78,12 +88,14 @@ class _Tree:
             if node in self._culprits or node.wait:
                 self._add(depth, f"{subject} {doing(graph, node, self._hang.verdict)}", [node], node)
             return []
-        if depth == 0 and node in self._held:
-            subject += f" holds {listed(self._held[node])} and"
+        if depth == 0 and (held := [label(lock) for lock in self._held.get(node, []) if lock not in targets]):
+            subject += f" holds {listed(held)} and"
         words = relation(node, targets[0])
         subject += f" is {words.phrase}" if words.clause else f" {words.phrase}"
         if node.wait and node.wait["kind"] in WAITS:
-            self._add(depth, f"{subject} {awaited(graph, node)}", [node], node)
+            # A stand-in has no line, so this one has to carry the edge that may close a cycle.
+            meant = self._stood_for(targets[0]) if len(targets) == 1 else None
+            self._add(depth, f"{subject} {awaited(graph, node)}", [node, meant] if meant else [node], node)
             return self._unlike(targets)
         if len(targets) > 1:
             self._add(depth, f"{subject} {listed([self._name(target) for target in targets], 2)}", [node], node)
@@ -92,8 +104,11 @@ class _Tree:
         parties = [node, targets[0]]
         text = f"{subject} {self._name(targets[0])}"
         onward = self._next.get(targets[0], [])
-        if len(onward) == 1 and (words := relation(targets[0], onward[0])).clause:
-            text += f", {words.phrase} {self._name(onward[0])}"
+        if len(onward) == 1 and ((words := relation(targets[0], onward[0])).clause or words.same):
+            if onward[0] is node and words.phrase == "held by":
+                text += ", which it already holds"
+            elif not words.same:
+                text += f", {words.phrase} {self._name(onward[0])}"
             parties.append(onward[0])
         # A var has no line of its own, so show its op's.
         self._add(depth, text, parties, targets[0] if targets[0].kind == "op" and not node.site else node)
@@ -113,7 +128,8 @@ class _Tree:
         self.links.append(Link(depth, text, site, described, at_fault=quoted in self._culprits))
 
     def _name(self, node: Node) -> str:
-        return f"{label(node)} (pid {node.pid})" if self._several_processes and node.kind == "thread" else label(node)
+        needs_pid = self._several_processes and node.kind == "thread" and not node.alias
+        return f"{label(node)} (pid {node.pid})" if needs_pid else label(node)
 
 
 def _next_steps(hang: Hang) -> dict[Node, list[Node]]:

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from hangsafe.agent import marks
+
 from .report import Stack
 from .sites import Site
 
@@ -22,6 +24,7 @@ class Node:
     seen_at: Site | None = None  # its line by other evidence, such as a stack, for when the journal has none
     # Whatever a source tells its causes. "label", "doing" and "awaited" replace the vocabulary's words for this node.
     facts: dict[str, Any] = field(default_factory=dict)
+    alias: str = ""  # its label in the hang that is being told, if its own would not do there; see `naming`
 
     @property
     def id(self) -> int:
@@ -48,6 +51,16 @@ class Node:
         return self.data.get("excuse", "")
 
     @property
+    def mark(self) -> tuple[str, str]:
+        """The role and the text that the agent gave it, if it is the agent's."""
+        return marks.read(self.data.get("detail", ""))
+
+    @property
+    def is_guess(self) -> bool:
+        """Anyone may end a wait for it, and its targets are only the likely ones."""
+        return self.mark[0] in (marks.OPEN, marks.SHARED)
+
+    @property
     def stream_op(self) -> tuple[str, str, int] | None:
         """The name, file and line of the last op that a stream is known to have started."""
         stream = self.data.get("stream")
@@ -55,14 +68,14 @@ class Node:
 
     @property
     def site(self) -> Site | None:
-        """Where a thread waits or works, or an op was pushed or launched."""
+        """Where a thread waits or works, an op was pushed or launched, or an uncaught error was raised."""
         if self.kind == "thread":
             recorded = self.wait["site"] if self.wait else self.data.get("site")
-            return Site(*recorded) if recorded else self.seen_at
+            return site if recorded and not (site := Site(*recorded)).is_machinery else self.seen_at
         if self.stream_op:
             return Site(*self.stream_op[1:], function="")
         # Anything else has the line that made it, which says nothing about a hang.
-        return Site(*pushed) if self.kind == "op" and (pushed := self.data.get("site")) else self.seen_at
+        return Site(*own) if self.kind in ("op", "uncaught") and (own := self.data.get("site")) else self.seen_at
 
     def point_to(self, targets: list[Node]) -> None:
         sites = dict(zip(self.data.get("targets", []), self.data.get("target_sites", []), strict=False))

@@ -72,7 +72,8 @@ class Stack:
 @dataclass
 class Job:
     name: str = ""
-    pid: int = 0
+    pid: int = 0  # of the process at fault
+    main_pid: int = 0  # of the process that stands for the job, if that is another
 
 
 @dataclass

@@ -33,5 +33,12 @@ def roots_of(hang: Hang, kind: str) -> list[Node]:
     return [root for root in hang.roots if root.kind == kind]
 
 
+def uncaught_error(hang: Hang) -> Node | None:
+    """The exception that ended a script, if its main thread has gone on to wait at exit as part of the hang."""
+    errors = {node.pid: node for node in hang.graph.nodes.values() if node.kind == "uncaught"}
+    mains = (node for node in hang.reached if node.pid in errors and node.data.get("tid") == node.pid)
+    return next((errors[main.pid] for main in mains), None) if errors else None
+
+
 def cycle_through(*kinds: str) -> Callable[[Hang], bool]:
     return lambda hang: hang.is_cycle and any(root.kind in kinds for root in hang.roots)

@@ -13,6 +13,7 @@ from itertools import islice
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 # By the path's shape, since the job may run under another Python than its watcher.
 _LIBRARY = re.compile(r"/(site|dist)-packages/|/lib(64)?/python3\.\d+t?/|^<frozen |^<string>$")
+_MACHINERY = re.compile(rf"^{re.escape(_PACKAGE)}agent/|/lib(64)?/python3\.\d+t?/threading\.py$")
 _MAX_SOURCE_BYTES = 4 << 20
 _MAX_CODE_CHARACTERS = 200
 
@@ -34,6 +35,11 @@ class Site:
     @property
     def is_users(self) -> bool:
         return self.line > 0 and not self.file.startswith(_PACKAGE) and not _LIBRARY.search(self.file)
+
+    @property
+    def is_machinery(self) -> bool:
+        """Inside the code that does or records the waiting, which is the same line for any wait."""
+        return bool(_MACHINERY.search(self.file))
 
     def quoted(self) -> Site:
         """This site with its line of code, so that a report still reads well on another machine."""

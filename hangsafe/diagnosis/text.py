@@ -57,7 +57,9 @@ def full(report: Report) -> str:
 
 def _diagnosis(report: Report, chain: list[Link]) -> list[str]:
     timing = _TIMING.get(report.verdict, "after {}").format(duration(report.seconds))
-    where = f" in {report.job.name} (pid {report.job.pid}), {timing}" if report.job.pid else ""
+    job = report.job
+    pids = f"pid {job.main_pid}, held up in pid {job.pid}" if job.main_pid else f"pid {job.pid}"
+    where = f" in {job.name} ({pids}), {timing}" if job.pid else ""
     lines = [printable(f"hangsafe: {report.verdict.upper()}{where}"), "", *_paragraph(report.summary), ""]
     if chain:
         lines += [*_chain(chain), ""]
@@ -92,7 +94,7 @@ def _chain(links: list[Link]) -> list[str]:
         line = f"  {text:{text_width}}   {place:{place_width}}   "
         code = printable(link.site.code if link.site else "")
         room = WIDTH - len(line)
-        if link.at_fault and room < min(len(code), GOOD_CODE_COLUMN):
+        if link.at_fault and code and room < min(len(code), GOOD_CODE_COLUMN):
             # This is the line to read, so it gets a row of its own.
             lines += [line.rstrip(), f"  {'':{text_width}}   {_cut(code, WIDTH - text_width - 5)}"]
         else:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from hangsafe.agent import marks
+
 from .graph import Graph, Node
 
 
@@ -12,10 +14,14 @@ class Relation:
     phrase: str
     clause: bool = False  # continues the line that named its subject: 'lock "stats", held by MainThread'
     shares_blame: bool = False  # when the target is at fault, the subject's line matters too
+    same: bool = False  # the subject only stands for the target, as a thread's end does for the thread
 
 
 # By node kind. The default reads: lock "stats".
 LABELS = {"thread": "{name}", "process": "process {name}", "gil": "the GIL"}
+
+# By node kind, for one that has no name. The default reads: an unnamed lock.
+UNNAMED: dict[str, str] = {}
 
 # By the kinds at an edge's two ends. The default is "waits for".
 RELATIONS = {
@@ -29,6 +35,9 @@ RELATIONS = {
     ("barrier", "thread"): Relation("not yet reached by", clause=True),
     ("queue", "thread"): Relation("served by", clause=True),
 }
+
+# By the subject's kind, where its targets are a guess. The default is "is probably up to".
+GUESSES = {"queue": Relation("probably served by", clause=True)}
 
 # By wait kind, what a thread waits for where its targets would not say it well.
 WAITS = {
@@ -49,12 +58,26 @@ DOINGS = {
 def label(node: Node) -> str:
     if "label" in node.facts:
         return node.facts["label"]
+    if node.alias:
+        return node.alias
     if not node.name:
-        return f"an unnamed {node.kind}"
+        return UNNAMED.get(node.kind, f"an unnamed {node.kind}")
     return LABELS.get(node.kind, '{kind} "{name}"').format(kind=node.kind, name=node.name)
 
 
+def opening_label(node: Node) -> str:
+    """To begin a sentence with. A name that the job chose keeps its case."""
+    text = label(node)
+    if node.kind == "thread" and node.name and text.startswith(node.name) and text[0].islower():
+        noun = "Process" if node.data.get("tid") == node.pid else "Thread"
+        if not text.startswith(noun.lower()):
+            return f"{noun} {text}"
+    return text[:1].upper() + text[1:]
+
+
 def relation(subject: Node, target: Node) -> Relation:
+    if subject.is_guess:
+        return GUESSES.get(subject.kind, Relation("is probably up to"))
     return RELATIONS.get((subject.kind, target.kind), Relation("waits for"))
 
 
@@ -77,6 +100,8 @@ def doing(graph: Graph, root: Node, verdict: str) -> str:
         return root.facts["doing"]
     if root.gone:
         return "is gone"
+    if root.excuse == "sleep" and (limit := time_limit(root)):
+        return f"is waited for {limit}"
     if root.excuse == "work" and root.data.get("detail"):
         return f"is working on {root.data['detail']}"
     if phrase := DOINGS.get(root.excuse or root.data.get("state", "")):
@@ -85,6 +110,11 @@ def doing(graph: Graph, root: Node, verdict: str) -> str:
         return f"waits for {awaited(graph, root)}"
     moving = "is making progress" if verdict == "slow" else "is not moving"
     return f'{moving}; the last op that it started is "{root.stream_op[0]}"' if root.stream_op else moving
+
+
+def time_limit(node: Node) -> str:
+    """For an event or the like that has the excuse of a sleep, what ends the wait for it."""
+    return "until an alarm goes off" if node.mark[0] == marks.ALARM else "with a timeout" if node.is_guess else ""
 
 
 def listed(phrases: list[str], limit: int = 3) -> str:

@@ -118,7 +118,7 @@ def test_a_job_in_another_pid_namespace_is_known_by_its_outer_pid(tmp_path, jour
             job.wait_for("ready 1\n")
             report = daemon.wait_for_report("stalled")
             (outer,) = set(job.pids()) - {job.process.pid}
-            assert report["job"] == {"name": "job.py", "pid": outer}
+            assert report["job"] == {"name": "job.py", "pid": outer, "main_pid": 0}
             assert {thread["pid"] for stack in report["threads"] for thread in stack["threads"]} == {outer}
             assert report["chain"][0]["site"]["code"] == "batch.wait()"
             assert daemon.metric("hangsafe_process_up", pid="1") is None

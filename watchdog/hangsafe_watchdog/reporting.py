@@ -36,8 +36,9 @@ def sighting(hang: Hang, job: Job, journals: Journals) -> model.Report:
     """What can be said without touching the job's processes."""
     involved = _involved(hang, job, journals)
     process = involved[0] if involved else job.process
+    main_pid = 0 if process.pid == job.process.pid else job.process.pid
     with quoting(job, journals, process):
-        report = describe(hang, model.Job(job.name, process.pid))
+        report = describe(hang, model.Job(job.name, process.pid, main_pid))
     pids = {node.pid for node in hang.reached}
     concerned = [journal for journal in journals if journal.pid in pids]
     report.events = events_before(hang.graph, hang.reached, _snapshots(concerned[: stacks.MAX_PROCESSES]))
@@ -149,7 +150,9 @@ def _involved(hang: Hang, job: Job, journals: Journals) -> list[Process]:
     known = {process.pid: process for process in job.processes()}
     known |= {journal.pid: journal.process for journal in journals if journal.process}
     known = {pid: process for pid, process in known.items() if job.may_inspect(process)}
-    return [known[pid] for pid in dict.fromkeys(node.pid for node in [*hang.roots, *hang.reached]) if pid in known]
+    # The node of a thread that a fork left behind may come from any of the children.
+    roots = [(hang.reached[root] or root) if root.gone and root.kind == "thread" else root for root in hang.roots]
+    return [known[pid] for pid in dict.fromkeys(node.pid for node in [*roots, *hang.reached]) if pid in known]
 
 
 def _snapshots(journals: list[Journal]) -> Iterator[Snapshot]:

@@ -36,6 +36,7 @@ _SCRIPT_FOLDERS = [
 ]
 
 _REFUSED = re.compile(r"permission denied|operation not permitted|EPERM|EACCES", re.IGNORECASE)
+_NO_INTERPRETER = "Failed to find python version"
 HOW_TO_ALLOW = (
     "ptrace was refused. To allow it, give the container `--cap-add SYS_PTRACE`, run the watcher as the job's user or "
     "as root, or set `sysctl kernel.yama.ptrace_scope=0`"
@@ -60,7 +61,9 @@ def collect(involved: list[Process], others: list[Process], paused: list[Process
         results = list(pool.map(lambda each: _dump(each, each in paused, deadline), processes))
     pids_by_problem: dict[tuple[str, str], list[str]] = {}
     for process, (stacks, problem) in zip(processes, results, strict=True):
-        if problem and process in involved:
+        # Another program is still tried, since it may embed Python.
+        is_other_program = _NO_INTERPRETER in problem and not _runs_python(process)
+        if problem and process in involved and not is_other_program:
             missing = "native stacks" if stacks else "stacks"
             pids_by_problem.setdefault((missing, problem), []).append(str(process.pid))
     notes = [f"no {what} for pid {listed(pids)}: {why}." for (what, why), pids in pids_by_problem.items()]

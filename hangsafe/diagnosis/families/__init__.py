@@ -15,5 +15,5 @@ FAMILIES = [ranks, dist, data, gpu, agent, outside]
 CAUSES: list[Rule] = []
 for _family in FAMILIES:
     CAUSES += getattr(_family, "CAUSES", [])
-    for _table in ("LABELS", "RELATIONS", "WAITS", "DOINGS"):
+    for _table in ("LABELS", "UNNAMED", "RELATIONS", "WAITS", "DOINGS"):
         getattr(vocabulary, _table).update(getattr(_family, _table, {}))

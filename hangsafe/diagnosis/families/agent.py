@@ -6,15 +6,15 @@ from collections.abc import Callable, Iterable
 
 from hangsafe.agent import marks
 
+from ..blame import batch_takers
 from ..graph import Node
 from ..hang import Hang
-from ..rule import CYCLE, IF_EXPECTED, Rule, cycle_through, roots_of
+from ..rule import CYCLE, IF_EXPECTED, Rule, cycle_through, roots_of, uncaught_error
 from ..sites import Site
-from ..vocabulary import Relation, awaited, label, listed
+from ..vocabulary import Relation, awaited, label, listed, opening_label
 
 _MOST_SITES = 6
-_GUESSED = (marks.OPEN, marks.SHARED)
-_UNOWNED = ("event", "condition", "semaphore", "queue-room", "queue-tasks")
+_TASK_DONE = "call `task_done()` once for every item that is taken, in a `finally` block so that nothing skips it."
 
 LABELS = {
     "end": "the end of {name}",
@@ -25,15 +25,23 @@ LABELS = {
     "workers": 'pool "{name}"',
     "connection": "data from {name}",
 }
+UNNAMED = {
+    "end": "the end of a thread",
+    "future": "a future",
+    "queue-room": "room in a queue",
+    "queue-tasks": "task_done() on a queue",
+    "workers": "a pool",
+    "connection": "data on a connection",
+}
 RELATIONS = {
-    ("end", "thread"): Relation("is up to"),
+    ("end", "thread"): Relation("is up to", same=True),
+    ("process", "thread"): Relation("waits for", same=True),
     ("import", "thread"): Relation("under way in", clause=True),
     ("future", "thread"): Relation("running on", clause=True),
     ("future", "executor"): Relation("needs a free worker of"),
     ("executor", "thread"): Relation("needs to get back"),
     ("lock", "task"): Relation("held by", clause=True),
     ("lock", "death"): Relation("held by", clause=True),
-    **{(kind, ender): Relation("is probably up to") for kind in _UNOWNED for ender in ("thread", "task", "death")},
 }
 WAITS = {
     "join": "{name} to end",
@@ -43,11 +51,7 @@ WAITS = {
 
 
 def _role(node: Node) -> str:
-    return marks.read(node.data.get("detail", ""))[0]
-
-
-def _text(node: Node) -> str:
-    return marks.read(node.data.get("detail", ""))[1]
+    return node.mark[0]
 
 
 def _hung(test: Callable[[Hang], object]) -> Callable[[Hang], bool]:
@@ -70,11 +74,6 @@ def _waiter_behind(hang: Hang, node: Node) -> Node:
     return behind or hang.waiters[0]
 
 
-def _named(hang: Hang, party: Node) -> str:
-    is_elsewhere = party.kind == "thread" and party.pid != hang.waiters[0].pid
-    return f"{label(party)} of pid {party.pid}" if is_elsewhere else label(party)
-
-
 def _forked(hang: Hang) -> Node | None:
     return next((node for node in hang.reached if _role(node) == marks.FORKED), None)
 
@@ -84,7 +83,7 @@ def _fork_words(hang: Hang) -> dict[str, object]:
     assert node
     taken = next((node.taken_at(holder) for holder in hang.graph.blockers(node)), None)
     tie = f"took it{_at(taken)} and held it" if node.kind in ("lock", "import") else "served it"
-    return {"child": node.pid, "thing": label(node), "thread": _text(node), "tie": tie}
+    return {"child": node.pid, "thing": label(node), "thread": node.mark[1], "tie": tie}
 
 
 def _fork_sites(hang: Hang) -> list[Site]:
@@ -106,10 +105,17 @@ def _death_words(hang: Hang) -> dict[str, object]:
     thing = hang.reached[dead]
     if thing and thing.kind == "lock":
         loss = f" while it held {label(thing)}"
+    elif thing and thing.kind in ("thread", "task"):
+        loss = f", and {label(thing)} was probably waiting for it"
     else:
-        loss = f", and {label(thing)} was probably waiting for it" if thing else ""
+        loss = f", and the wait for {label(thing)} probably depended on it" if thing else ""
+    if dead.site and dead.site.is_users:
+        fix = f"fix the error at {dead.site}, and release or signal in a `with` or `finally` block"
+        fix += ", so that waiters go on"
+    else:
+        fix = f"fix the error that ended {label(dead)}. It was raised in a library, so check what that was given"
     killer = " SIGKILL often comes from the out-of-memory killer: see `dmesg`." * (dead.facts.get("exit_code") == -9)
-    return {"dead": label(dead), "died": f"{dead.facts['died']}{_at(dead.site)}{loss}", "killer": killer}
+    return {"dead": label(dead), "died": f"{dead.facts['died']}{_at(dead.site)}{loss}", "killer": killer, "fix": fix}
 
 
 def _death_sites(hang: Hang) -> list[Site]:
@@ -129,7 +135,7 @@ def _own_lock_words(hang: Hang) -> dict[str, object]:
     lock = _own_lock(hang)
     assert lock
     holder = hang.graph.blockers(lock)[0]
-    return {"holder": _named(hang, holder), "taken": _at(lock.taken_at(holder)), "again": _at(holder.site)}
+    return {"holder": opening_label(holder), "taken": _at(lock.taken_at(holder)), "again": _at(holder.site)}
 
 
 def _own_lock_sites(hang: Hang) -> list[Site]:
@@ -144,7 +150,7 @@ def _cycle_words(hang: Hang) -> dict[str, object]:
     for party in (node for node in hang.roots if node.kind in ("thread", "task")):
         alike.setdefault((awaited(hang.graph, party), party.site), []).append(party)
     clauses = [
-        f"{_named(hang, first)} {f'and {len(rest)} more wait' if rest else 'waits'} for {what}{_at(site)}"
+        f"{label(first)} {f'and {len(rest)} more wait' if rest else 'waits'} for {what}{_at(site)}"
         for (what, site), (first, *rest) in alike.items()
     ]
     pools = [label(node) for node in hang.roots if node.kind in ("executor", "workers")]
@@ -158,8 +164,53 @@ def _is_agents_cycle(hang: Hang) -> bool:
     return hang.is_cycle and ours and has_ours and not waits_outside
 
 
+def _idle_consumers(hang: Hang) -> list[Node]:
+    """Those who might call the task_done() that a cycle waits for, if they are all back at a `get`."""
+    consumers = [each for node in roots_of(hang, "queue-tasks") for each in hang.graph.blockers(node)]
+    waited_for = [[node.kind for node in hang.graph.blockers(each)] for each in consumers]
+    return consumers if _is_agents_cycle(hang) and all(kinds == ["queue"] for kinds in waited_for) else []
+
+
+def _consumer_words(hang: Hang) -> dict[str, object]:
+    consumers = _idle_consumers(hang)
+    first, rest = consumers[0], len(consumers) - 1
+    who = f"{opening_label(first)} and {rest} more wait" if rest else f"{opening_label(first)} waits"
+    return {"consumers": f"{who} for {awaited(hang.graph, first)}{_at(first.site)}"}
+
+
+def _starved_loader(kind: str, applies: Callable[[Hang], bool]) -> Rule:
+    return Rule(
+        kind,
+        _hung(lambda hang: applies(hang) and _starved_worker(hang)),
+        "{worker} waits for {thing}{worker_at}. {taker} might end that wait, but needs the batch first.",
+        "find out who should end the wait at {site}, and why it did not. Each worker runs its own copy of the dataset, "
+        "so each needs an end marker or signal of its own.",
+        words=_starved_words,
+    )
+
+
+def _starved_worker(hang: Hang) -> Node | None:
+    """A loader's worker, if the cycle is no more than its wait and that for its batch."""
+    takers = batch_takers(hang)
+    if not takers or roots_of(hang, "lock") or roots_of(hang, "barrier"):
+        return None
+    waiters = (root for root in hang.roots if root.wait and root not in takers)
+    return next((each for each in waiters if any(node.is_guess for node in hang.graph.blockers(each))), None)
+
+
+def _starved_words(hang: Hang) -> dict[str, object]:
+    worker = _starved_worker(hang)
+    assert worker
+    return {
+        "worker": opening_label(worker),
+        "thing": awaited(hang.graph, worker),
+        "worker_at": _at(worker.site),
+        "taker": opening_label(batch_takers(hang)[0]),
+    }
+
+
 def _unsignalled(hang: Hang) -> list[Node]:
-    guessed = [node for node in hang.roots if _role(node) in (*_GUESSED, marks.WORKERS)]
+    guessed = [node for node in hang.roots if node.is_guess or _role(node) == marks.WORKERS]
     return guessed if len(guessed) == len(hang.roots) and not hang.is_cycle else []
 
 
@@ -167,7 +218,7 @@ def _unsignalled_words(hang: Hang) -> dict[str, object]:
     root = hang.roots[0]
     waiter = hang.reached[root] or hang.waiters[0]
     first = (
-        f"{_named(hang, waiter)} waits for {label(root)}{_at(waiter.site)}, and no"
+        f"{opening_label(waiter)} waits for {label(root)}{_at(waiter.site)}, and no"
         if waiter is not hang.waiters[0]
         else "No"
     )
@@ -183,6 +234,18 @@ def _unsignalled_sites(hang: Hang) -> list[Site]:
 def _blocks_exit(hang: Hang) -> bool:
     exiting = any(node.wait and node.wait["kind"] == "shutdown" for node in hang.reached)
     return exiting and bool(_unsignalled(hang))
+
+
+def _exit_words(hang: Hang) -> dict[str, object]:
+    error = uncaught_error(hang)
+    if error is None:
+        return {**_unsignalled_words(hang), "first": "", "when": "before the script ends"}
+    return {**_unsignalled_words(hang), "first": f"fix the error{_at(error.site)}; ", "when": "in a `finally` block"}
+
+
+def _exit_sites(hang: Hang) -> list[Site]:
+    error, loops = uncaught_error(hang), _unsignalled_sites(hang)
+    return _users([*loops, error.site]) if error and loops else loops
 
 
 CAUSES = [
@@ -206,7 +269,7 @@ CAUSES = [
         "owner-gone",
         _hung(_dead),
         "Earlier, {dead} {died}.",
-        "fix the error at {site}, and release or signal in a `with` or `finally` block, so that waiters go on.",
+        "{fix}.",
         words=_death_words,
         sites=_death_sites,
     ),
@@ -241,6 +304,15 @@ CAUSES = [
     ),
     Rule(
         "wait-cycle",
+        _hung(_idle_consumers),
+        "{consumers}, so an item was probably taken and never marked as done.",
+        _TASK_DONE,
+        words=_consumer_words,
+    ),
+    _starved_loader("queue-cycle", cycle_through("queue")),
+    _starved_loader("wait-cycle", lambda hang: hang.is_cycle),
+    Rule(
+        "wait-cycle",
         _hung(_is_agents_cycle),
         CYCLE,
         "each waits for another to act first: do what the others are waiting for before the wait at {site}.",
@@ -250,7 +322,15 @@ CAUSES = [
         "exit-blocked",
         _hung(_blocks_exit),
         "{nobody}",
-        "tell the loop at {site} to stop before the script ends, or make it a daemon.",
+        "{first}tell the loop at {site} to stop {when}, or make it a daemon.",
+        words=_exit_words,
+        sites=_exit_sites,
+    ),
+    Rule(
+        "never-signalled",
+        _hung(lambda hang: _unsignalled(hang) and hang.roots[0].kind == "queue-tasks"),
+        "{nobody}",
+        "keep a consumer running until the queue is empty, and " + _TASK_DONE,
         words=_unsignalled_words,
         sites=_unsignalled_sites,
     ),

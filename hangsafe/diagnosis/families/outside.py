@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from hangsafe.agent import marks
+
 from ..blame import MAX_SITES, sites_for
 from ..graph import Node
 from ..hang import Hang
@@ -19,7 +21,7 @@ RELATIONS = {
     ("socket", "thread"): Relation("open at its other end in", clause=True),
     ("file-lock", "thread"): Relation("held by", clause=True),
     ("mutex", "thread"): Relation("held by", clause=True),
-    ("child", "thread"): Relation("run by", clause=True),
+    ("child", "thread"): Relation("run by", same=True),
     ("join", "thread"): Relation("that of", clause=True),
 }
 
@@ -64,10 +66,12 @@ def _others_are_working(hang: Hang) -> bool:
     return hang.verdict == "slow" and root is hang.waiters[0] and "remark" in root.facts
 
 
-def _named(hang: Hang, thread: Node) -> str:
-    """Each process has a MainThread."""
-    is_elsewhere = thread.pid != hang.waiters[0].pid and "label" not in thread.facts
-    return f"{label(thread)} (pid {thread.pid})" if is_elsewhere else label(thread)
+def _why_unnamed(hang: Hang) -> str:
+    root = hang.roots[0]
+    if any(node.pid == root.pid and node.mark[0] == marks.SELF for node in hang.graph.nodes.values()):
+        return " Python's own locks and queues would have been named, so the wait is probably in native code."
+    # Without a line, it may not be Python at all.
+    return " With the agent on, as by `hs.watch()`, Python's own locks and queues are named." if root.site else ""
 
 
 def _words(hang: Hang) -> dict[str, object]:
@@ -75,7 +79,7 @@ def _words(hang: Hang) -> dict[str, object]:
     locks = [label(node) for node in hang.reached if node.kind == "file-lock"]
     predicate = doing(graph, root, hang.verdict)
     if root is not hang.waiters[0]:
-        about = f"The root blocker is {_named(hang, root)}{f' at {root.site}' if root.site else ''}, which {predicate}."
+        about = f"The root blocker is {label(root)}{f' at {root.site}' if root.site else ''}, which {predicate}."
     else:  # the opening has said what it waits for
         about = "" if predicate.startswith("waits for") else f"It {predicate}."
     sentences = [about, root.facts.get("remark")]
@@ -83,11 +87,12 @@ def _words(hang: Hang) -> dict[str, object]:
         sentences.append("It keeps the GIL meanwhile, so no other Python thread can run.")
     if dead := _death_before(hang):
         sentences.append(f"Earlier, {label(dead)} {dead.facts['died']}{f' at {dead.site}' if dead.site else ''}.")
-    clauses = [f"{_named(hang, each)} waits for {awaited(graph, each)}" for each in roots_of(hang, "thread")]
+    clauses = [f"{label(each)} waits for {awaited(graph, each)}" for each in roots_of(hang, "thread")]
     return {
         "file_lock": locks[0] if locks else "the lock",
         "root_waits": "".join(f"{sentence} " for sentence in sentences if sentence),
         "cycle": listed(clauses),
+        "why_unnamed": _why_unnamed(hang),
     }
 
 
@@ -160,7 +165,7 @@ CAUSES = [
     _at_root(
         "thread-blocked",
         "Nothing in the job is working that might end it.",
-        "find out what should have happened at {site}. Under `hangsafe run`, Python's own locks and queues are named.",
+        "find out what should have happened at {site}.{why_unnamed}",
     ),
     Rule(
         "long-work",
