@@ -51,19 +51,23 @@ def install_threads(module: Any) -> None:
 
 def install_processes(module: Any) -> None:
     around(module.ProcessPoolExecutor, "submit", _submit)
-    STAND_INS["_ExecutorManagerThread"] = _workers_managed_by
+    STAND_INS["_ExecutorManagerThread"] = lambda manager: _workers_managed_by(manager, sys._getframe())
 
 
-def _workers_managed_by(manager: Any) -> _native.Node:
-    return workers_of(
-        manager.executor_reference() or manager, list(manager.processes.values()), [manager], sys._getframe()
-    ).node
+def _workers_managed_by(manager: Any, frame: FrameType | None) -> _native.Node:
+    def name() -> str:
+        executor = manager.executor_reference()
+        return "" if executor is None else name_of(executor, frame)
+
+    return workers_of(manager, name, manager.call_queue, list(manager.processes.values()), [manager]).node
 
 
 def _submit(real: Callable[..., Any], executor: object, /, *args: Any, **kwargs: Any) -> Any:
     future = real(executor, *args, **kwargs)
     state = _state_of(future)
-    state.executor = ref(executor)
+    # A process executor may be shut down or dropped with tasks pending. Its manager thread keeps the workers.
+    keeper = getattr(executor, "_executor_manager_thread", executor)
+    state.executor = None if keeper is None else ref(keeper)
     if args and type(args[0]).__name__ in ("function", "method", "builtin_function_or_method"):
         state.name = getattr(args[0], "__name__", "")
     return future
@@ -100,8 +104,7 @@ def _hand_to(state: _State, runner: int) -> None:
 
 def _executor_node(executor: Any, frame: FrameType | None) -> _native.Node:
     if not hasattr(executor, "_threads"):
-        helpers = [executor._executor_manager_thread]
-        return workers_of(executor, list((executor._processes or {}).values()), helpers, frame).node
+        return _workers_managed_by(executor, frame)
     known = awaited(executor, "executor", lambda: name_of(executor, frame))
     workers = [party_of(thread) for thread in executor._threads.copy()]
     ids = sorted(party.id for party in workers if party)

@@ -5,6 +5,7 @@ Edges between processes are left for the watcher to draw, from pids and from key
 
 from __future__ import annotations
 
+import os
 import sys
 from _weakref import ref
 
@@ -31,6 +32,7 @@ _QUEUE_KINDS = {"put": "queue-room", "join": "queue-tasks"}
 
 _shared_locks: list[Callable[[], Any]] = []
 _tidy_at = 64
+_membership: _native.Node | None = None
 
 
 def install_process(module: Any) -> None:
@@ -68,12 +70,23 @@ def _live(real: Callable[..., int], process: Any, *args: object, **kwargs: objec
     forked = parties.is_worker_process
     parties.is_worker_process = True
     guarded(parties.announce_process, str(process._name), process._parent_pid)
+    guarded(_announce_pool, process)
     around(process, "run", lambda run: _run(run, process))
     try:
         return real(process, *args, **kwargs)
     finally:
         if forked:  # It is about to call os._exit.
             runtime.finish_child()
+
+
+def _announce_pool(process: Any) -> None:
+    """So that this process's death is not taken for the reason why some other pool is stuck."""
+    global _membership
+    target, _membership = getattr(process, "_target", None), None
+    if type(target) is type(_run) and (target.__module__, target.__name__) in _WORKER_LOOPS:
+        _membership = _native.Node("process", provable=False)
+        _membership.detail = marks.mark(marks.WORKER, _pipe_key(process._args[0]))
+        _membership.publish()
 
 
 def _run(real: Callable[[], object], process: Any) -> object:
@@ -88,6 +101,8 @@ def _run(real: Callable[[], object], process: Any) -> object:
 def _note_crash(error: BaseException, process: Any) -> None:
     """As events, since nodes go when the interpreter does."""
     _native.note("child-of", f"{process._parent_pid} {process._name}")
+    if _membership:
+        _native.note("worker-of", marks.read(_membership.detail)[1])
     site = parties.site_among(parties.frames_of(error))
     _native.note("crash", f"died of {parties.describe_error(error)}", site or None)
 
@@ -205,9 +220,19 @@ def _get_wait(queue: Any, timeout: float | None) -> _native.Wait:
 # Pools
 
 
-def workers_of(pool: object, processes: list[Any], helpers: list[Any], frame: FrameType | None) -> Awaited:
+def _pipe_key(queue: Any) -> str:
+    """Equal in all processes, and unlike a lock's address not reused by the next pool. Empty if there is no pipe."""
+    try:
+        return str(os.fstat(queue._reader.fileno()).st_ino)
+    except (AttributeError, OSError):
+        return ""
+
+
+def workers_of(
+    pool: object, name: Callable[[], str], tasks: object, processes: list[Any], helpers: list[Any]
+) -> Awaited:
     """A pool waits for its workers, and for those of its threads that have died or are in the program's code."""
-    known = awaited(pool, "workers", lambda: name_of(pool, frame), marks.mark(marks.WORKERS))
+    known = awaited(pool, "workers", name, marks.mark(marks.WORKERS, _pipe_key(tasks)))
     holders: list[Any] = []
     for worker in processes:
         if getattr(worker, "_popen", None):
@@ -229,7 +254,8 @@ def workers_of(pool: object, processes: list[Any], helpers: list[Any], frame: Fr
 
 
 def _workers_of_pool(pool: Any, frame: FrameType | None) -> Awaited:
-    return workers_of(pool, list(pool._pool), [pool._task_handler, pool._result_handler], frame)
+    helpers = [pool._task_handler, pool._result_handler]
+    return workers_of(pool, lambda: name_of(pool, frame), pool._inqueue, list(pool._pool), helpers)
 
 
 def _join_pool(real: Callable[..., None], pool: object) -> None:

@@ -54,6 +54,7 @@ class _Dead:
     at_ns: int
     parent: int = 0
     name: str = ""
+    pool: str = ""  # The key of the one that it worked for.
     code: int = 0
     crash: str = ""
     site: Site | None = None
@@ -69,6 +70,10 @@ class _Dead:
     @property
     def is_untimely(self) -> bool:
         return bool(self.crash or self.locks) or self.code not in (0, -signal.SIGTERM)
+
+    def may_have_served(self, pool: str) -> bool:
+        """With no name, it left no record to tell by."""
+        return not pool or not self.name or self.pool == pool
 
     def node(self, graph: Graph, alike: object = None) -> Node:
         """Deaths that are `alike` share a node, so that a new one is not taken for progress."""
@@ -126,12 +131,16 @@ class Children:
             parent, _, name = event["text"].partition(" ")
             if event["kind"] == "child-of" and parent.isdecimal():
                 dead.parent, dead.name = int(parent), name
+            elif event["kind"] == "worker-of":
+                dead.pool = event["text"]
             elif event["kind"] == "crash":
                 dead.crash, dead.site = event["text"], Site(*event["site"]) if event["site"] else None
         for node in snapshot["nodes"]:
             role, text = marks.read(node.get("detail", ""))
             if role == marks.SELF and text.isdecimal():
                 dead.parent, dead.name = int(text), node["name"]
+            elif role == marks.WORKER:
+                dead.pool = text
             elif role == marks.SHARED_LOCK and node["targets"]:
                 dead.locks[text] = node["target_sites"][0]
 
@@ -155,16 +164,18 @@ class Children:
             if node.kind == "workers" and not any(each.kind == "thread" for each in graph.blockers(node)):
                 working = [each for each in graph.blockers(node) if each.kind != "process" or each.data["targets"]]
                 working += _replacements(graph, node, marked)
-                if crashes := self._crash_loop(graph, node):
+                pool = marked.roles[node][1]
+                if crashes := self._crash_loop(graph, node, pool):
                     lasting = [each for each in working if _born_before(graph, each, crashes[0].at_ns, marked)]
                     node.point_to([crashes[-1].node(graph, alike=(node.id, crashes[-1].site)), *lasting])
                 else:
-                    node.point_to([*self._deaths(graph, node, marked), *working])
+                    node.point_to([*self._deaths(graph, node, marked, pool), *working])
 
-    def _crash_loop(self, graph: Graph, pool: Node) -> list[_Dead]:
+    def _crash_loop(self, graph: Graph, pool: Node, key: str) -> list[_Dead]:
         """The latest deaths, if a Pool's workers die of one error as fast as it replaces them. That is not work."""
         size = sum(each.kind == "process" for each in graph.blockers(pool))
         crashes = [dead for dead in self._dead.values() if dead.parent == pool.pid and dead.crash]
+        crashes = [dead for dead in crashes if dead.may_have_served(key)]
         latest = crashes[-(count := _CRASHES_A_WORKER * max(size, 1)) :]
         if len(latest) < count or len({dead.site for dead in latest}) > 1:
             return []
@@ -208,8 +219,8 @@ class Children:
                 node.data.update({"targets": [dead.node(graph).id], "target_sites": [dead.locks[key]], "activity": 0})
                 return
 
-    def _deaths(self, graph: Graph, node: Node, marked: Marked) -> list[Node]:
-        """The latest in the node's family, but for those that were told to end."""
+    def _deaths(self, graph: Graph, node: Node, marked: Marked, pool: str = "") -> list[Node]:
+        """The latest in the node's family, or among the workers of `pool`, but for those that were told to end."""
         founder = marked.founder(node.pid)
         began = min((each.wait["since_ns"] for each in graph.waiting_for([node]) if each.wait), default=graph.now_ns)
         recent = [
@@ -217,4 +228,5 @@ class Children:
             for dead in self._dead.values()
             if dead.is_untimely and dead.at_ns > began - _BLAMED_FOR_NS and marked.founder(dead.parent) == founder
         ]
+        recent = [dead for dead in recent if dead.may_have_served(pool)]
         return [dead.node(graph) for dead in recent[-1:]]
