@@ -126,6 +126,11 @@ bool is_held_by_another(PyObject* lock) {
   return state && state->holder && !holds(*state, thread);
 }
 
+bool is_held_since_before_fork(py::handle lock) {
+  const LockState* state = find_state(lock.ptr());
+  return state && state->holder && Thread::id_after_fork(state->holder) != state->holder;
+}
+
 py::object node_of_lock(py::handle lock) {
   LockState& state = *find_state(lock.ptr(), true);
   if (!state.node) {

@@ -27,6 +27,7 @@ void share_lock(py::handle lock, py::object node);
 
 // Whether another thread is known to hold it.
 bool is_held_by_another(PyObject* lock);
+bool is_held_since_before_fork(py::handle lock);  // By the thread that forked.
 
 // (holder's thread id or 0, code that took it or None, whether a non-holder ever released it, latest users' ids)
 py::tuple facts_of_lock(py::handle lock);

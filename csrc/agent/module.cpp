@@ -21,6 +21,7 @@ void bind_agent(py::module_& parent) {
   module.def("node_of_lock", agent::node_of_lock);
   module.def("is_shared", [](py::handle lock) { return agent::is_shared(lock.ptr()); });
   module.def("share_lock", agent::share_lock);
+  module.def("is_held_since_before_fork", agent::is_held_since_before_fork);
   module.def("facts_of_lock", agent::facts_of_lock);
   module.def("awaited_objects", agent::awaited_objects);
   module.def("variables_of", agent::variables_of);

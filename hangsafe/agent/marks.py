@@ -10,6 +10,7 @@ ALARM = "alarm"  # As OPEN, with a signal due.
 LOCK = "lock"  # Its text names the holder, if that has ended.
 SHARED_LOCK = "shared-lock"  # Its text is equal in all processes that share it.
 FORKED = "forked"  # It needs a thread that a fork left behind, which its text names.
+INHERITED = "inherited"  # A lock that the thread which forked has held since before that.
 WORKERS = "workers"  # An executor or a process pool. Its text, if any, is the key of the pipe that brings it tasks.
 WORKER = "worker"  # The recording process takes tasks from the pipe whose key is its text.
 RELEASERS = "releasers"  # The threads that might release a lock which they do not hold.

@@ -55,6 +55,7 @@ is_worker_process = False
 _last_crash = -1.0
 _own_node: _native.Node | None = None
 _uncaught: _native.Node | None = None
+_exit_handlers: _native.Node | None = None
 
 
 def enter(name: str) -> Party:
@@ -135,6 +136,13 @@ def record_uncaught() -> None:
         _uncaught.detail = describe_error(error)
         native.place(_uncaught, site_among(frames))
         _uncaught.publish()
+
+
+def record_exit_handlers() -> None:
+    """The threads have been joined, so whatever the main thread waits for from here on holds up the exit."""
+    global _exit_handlers
+    _exit_handlers = _native.Node("exit-handlers", "", provable=False)
+    _exit_handlers.publish()
 
 
 def may_record_crash() -> bool:

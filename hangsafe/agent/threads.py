@@ -128,6 +128,8 @@ def _shut_down(real: Callable[[], None], threading: Any) -> None:
     if _native.started():
         guarded(parties.record_uncaught)
     wait_during(real, guarded(_exit_wait, threading) if _native.started() else None, lambda: True)
+    if _native.started():
+        guarded(parties.record_exit_handlers)
 
 
 def _exit_wait(threading: Any) -> _native.Wait | None:

@@ -111,6 +111,8 @@ def mutex(blocked: Blocked, lock: object) -> Plan:
     holder = native.facts_of_lock(lock)[0]
     if holder in parties.left_by_fork:
         node.detail = marks.mark(marks.FORKED, parties.left_by_fork[holder])
+    elif native.is_held_since_before_fork(lock):
+        node.detail = marks.mark(marks.INHERITED)
     else:
         node.detail = marks.mark(marks.LOCK, parties.ended.get(holder, ""))
     waiter = _native.thread_id()

@@ -10,7 +10,7 @@ from .graph import Node
 from .hang import Hang
 from .naming import tell_apart
 from .report import Cause
-from .rule import CYCLE, IF_EXPECTED, ROOT, STALL, Rule, cycle_through, roots_of, uncaught_error
+from .rule import CYCLE, IF_EXPECTED, ROOT, STALL, Rule, cycle_through, noted_at_exit, roots_of, uncaught_error
 from .sites import Site
 from .vocabulary import awaited, doing, duration, label, listed, opening_label, relation, time_limit
 
@@ -161,9 +161,12 @@ def explain(hang: Hang) -> tuple[str, Cause]:
 
 def _why_exiting(hang: Hang) -> str:
     error = uncaught_error(hang)
-    if error is None:
+    note = error or noted_at_exit(hang, "exit-handlers")
+    if note is None:
         return ""
-    who = "The script" if error.pid == hang.waiters[0].pid else f"Pid {error.pid}"
+    who = "The script" if note.pid == hang.waiters[0].pid else f"Pid {note.pid}"
+    if error is None:
+        return f"{who} has reached its end, and is running its exit handlers."
     return f"{who} is exiting because of an uncaught {error.data['detail']}{_at(error)}."
 
 

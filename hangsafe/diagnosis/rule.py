@@ -35,9 +35,14 @@ def roots_of(hang: Hang, kind: str) -> list[Node]:
 
 def uncaught_error(hang: Hang) -> Node | None:
     """The exception that ended a script, if its main thread has gone on to wait at exit as part of the hang."""
-    errors = {node.pid: node for node in hang.graph.nodes.values() if node.kind == "uncaught"}
-    mains = (node for node in hang.reached if node.pid in errors and node.data.get("tid") == node.pid)
-    return next((errors[main.pid] for main in mains), None) if errors else None
+    return noted_at_exit(hang, "uncaught")
+
+
+def noted_at_exit(hang: Hang, kind: str) -> Node | None:
+    """The node of that kind in a process whose main thread is part of the hang."""
+    notes = {node.pid: node for node in hang.graph.nodes.values() if node.kind == kind}
+    mains = (node for node in hang.reached if node.pid in notes and node.data.get("tid") == node.pid)
+    return next((notes[main.pid] for main in mains), None) if notes else None
 
 
 def cycle_through(*kinds: str) -> Callable[[Hang], bool]:

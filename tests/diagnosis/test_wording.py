@@ -172,6 +172,42 @@ def test_an_exit_that_hangs_names_the_error_that_began_it(tmp_path):
     assert blamed_lines(report) == {job.line("stop.wait()"), job.line("many")}
 
 
+@pytest.mark.parametrize("call, at_exit", [("atexit.register(flush)", True), ("flush()", False)])
+def test_a_wait_in_an_exit_handler_is_said_to_be_one(tmp_path, call, at_exit):
+    source = f"""
+        import atexit, threading
+        def flush():
+            threading.Event().wait()
+        {call}
+    """
+    job, report = first_hang(tmp_path, source)
+    assert report["summary"].endswith("The script has reached its end, and is running its exit handlers.") == at_exit
+    assert blamed_lines(report) == {job.line(".wait()")}
+
+
+@pytest.mark.parametrize(
+    "start, kind",
+    [("with lock: child(take).start()", "left-by-fork"), ("child(take_twice).start()", "lock-cycle")],
+)
+def test_a_lock_held_across_a_fork_is_told_from_one_taken_twice(tmp_path, start, kind):
+    source = f"""
+        import multiprocessing, threading
+        lock = threading.Lock()
+        def take():
+            with lock: pass
+        def take_twice():
+            with lock: take()
+        def child(target):
+            return multiprocessing.get_context("fork").Process(target=target)
+        with lock: print("used before")
+        {start}
+    """
+    job, report = first_hang(tmp_path, source)
+    taken = job.line(start if kind == "left-by-fork" else "with lock: take()")
+    assert (report["cause"]["kind"], blamed_lines(report)) == (kind, {job.line("with lock: pass"), taken})
+    assert ("through a fork, already locked" in report["summary"]) == (kind == "left-by-fork")
+
+
 def test_an_error_that_was_caught_is_not_why_a_script_exits(tmp_path):
     source = """
         import code, threading

@@ -91,6 +91,24 @@ def _fork_sites(hang: Hang) -> list[Site]:
     return _users([_waiter_behind(hang, node).site]) if node else []
 
 
+def _inherited(hang: Hang) -> Node | None:
+    locks = [node for node in roots_of(hang, "lock") if _role(node) == marks.INHERITED]
+    return locks[0] if hang.is_cycle and locks else None
+
+
+def _inherited_words(hang: Hang) -> dict[str, object]:
+    lock = _inherited(hang)
+    assert lock
+    return {"child": lock.pid, "thing": label(lock), "taken": _at(lock.taken_at(hang.graph.blockers(lock)[0]))}
+
+
+def _inherited_sites(hang: Hang) -> list[Site]:
+    lock = _inherited(hang)
+    assert lock
+    waits = [node.site for node in hang.roots if lock in hang.graph.blockers(node)]
+    return _users([*waits, lock.taken_at(hang.graph.blockers(lock)[0])])
+
+
 def _dead(hang: Hang) -> Node | None:
     return next((node for node in hang.roots if "died" in node.facts), None)
 
@@ -256,6 +274,15 @@ CAUSES = [
         'start processes with the "spawn" or "forkserver" method, or fork before any thread is started.',
         words=_fork_words,
         sites=_fork_sites,
+    ),
+    Rule(
+        "left-by-fork",
+        _hung(_inherited),
+        "Pid {child} inherited {thing} through a fork, already locked. Its parent took it{taken}, and a release there "
+        "does not reach the child's copy.",
+        "release {thing} before starting processes.",
+        words=_inherited_words,
+        sites=_inherited_sites,
     ),
     Rule(
         "worker-died",
