@@ -26,6 +26,6 @@ set_source_files_properties(${bindings} PROPERTIES UNITY_GROUP bindings)
 set_source_files_properties(${agent} PROPERTIES UNITY_GROUP agent)
 
 install(TARGETS _native LIBRARY DESTINATION hangsafe)
-install(FILES hangsafe/agent/boot/hangsafe.pth DESTINATION . OPTIONAL)
+install(FILES hangsafe/_record/agent/boot/hangsafe.pth DESTINATION . OPTIONAL)
 install(DIRECTORY repro/ DESTINATION hangsafe_watchdog/repro/cases
         FILES_MATCHING PATTERN "*.py" PATTERN "__pycache__" EXCLUDE)

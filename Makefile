@@ -31,6 +31,7 @@ lint: $(TEST_STAMP)
 	.venv-test/bin/ruff format --check .
 	.venv-test/bin/clang-format --dry-run --Werror $(CXX_FILES)
 	.venv-test/bin/mypy
+	.venv-test/bin/lint-imports --no-cache --no-logo
 
 clean:
 	rm -rf .venv .venv-test .venv-cuda12 .venv-cuda13 build dist

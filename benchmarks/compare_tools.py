@@ -21,8 +21,8 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from hangsafe_watchdog import stacks
-from hangsafe_watchdog.procfs import Process, descendants
+from hangsafe_watchdog.evidence import stacks
+from hangsafe_watchdog.evidence.procfs import Process, descendants
 
 STALL_AFTER_S, TORCH_TIMEOUT_S, PATIENCE_S = 3, 20, 120
 BEGIN = 'open("began", "w").close()'

@@ -13,10 +13,10 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from hangsafe_watchdog.outside import spins
-from hangsafe_watchdog.outside.files import OpenFiles
-from hangsafe_watchdog.outside.processes import Observed
-from hangsafe_watchdog.procfs import Process
+from hangsafe_watchdog.evidence.outside import spins
+from hangsafe_watchdog.evidence.outside.files import OpenFiles
+from hangsafe_watchdog.evidence.outside.processes import Observed
+from hangsafe_watchdog.evidence.procfs import Process
 
 JOB = '''
 import sys, cupy

@@ -166,7 +166,7 @@ sys.stdin.read()
 
 
 def main():
-    import hangsafe.runtime  # noqa: F401  # once, rather than in each child
+    import hangsafe._record.runtime  # noqa: F401  # once, rather than in each child
 
     parts = {part.__name__: part for part in (working, waiting, stuck, churn, room)}
     for name in sys.argv[1:] or parts:

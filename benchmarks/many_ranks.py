@@ -12,14 +12,14 @@ import time
 from typing import Any
 
 from hangsafe import _native
-from hangsafe.diagnosis.describe import describe
-from hangsafe.diagnosis.graph import Graph
-from hangsafe.diagnosis.hang import Hang
-from hangsafe.diagnosis.ranks.matching import link_ranks
-from hangsafe.diagnosis.report import Job, Report
-from hangsafe.diagnosis.text import brief
-from hangsafe_watchdog.ranks.later_waits import tie_to_collectives
-from hangsafe_watchdog.ranks.processes import Seen
+from hangsafe._diagnosis.describe import describe
+from hangsafe._diagnosis.graph import Graph
+from hangsafe._diagnosis.hang import Hang
+from hangsafe._diagnosis.ranks.matching import link_ranks
+from hangsafe._diagnosis.report import Job, Report
+from hangsafe._diagnosis.text import brief
+from hangsafe_watchdog.evidence.ranks.later_waits import tie_to_collectives
+from hangsafe_watchdog.evidence.ranks.processes import Seen
 
 NOW_NS = 1000 * 10**9
 BEGAN_NS = NOW_NS - 5 * 10**9

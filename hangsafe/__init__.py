@@ -6,10 +6,13 @@ interpreter imports it as it starts, so it loads nothing of the standard library
 
 # ruff: noqa: F401
 
+from hangsafe._base import moved as _moved
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from hangsafe import amp, autograd, cuda, data, dist, engine, metrics, models, nn, optim
-    from hangsafe.agent import watch
+    from hangsafe._record.agent import watch
+    from hangsafe._record.runtime import expect_wait
     from hangsafe.autocasting import autocast
     from hangsafe.autograd.modes import enable_grad, is_grad_enabled, no_grad, set_grad_enabled
     from hangsafe.backends import device, manual_seed
@@ -109,13 +112,12 @@ if TYPE_CHECKING:
     )
     from hangsafe.progress_bar import progress
     from hangsafe.recording import CaptureError
-    from hangsafe.runtime import expect_wait
     from hangsafe.saving import Checkpoints, load, save
     from hangsafe.tensors import Tensor
 
 _MODULES = ("amp", "autograd", "cuda", "data", "dist", "engine", "metrics", "models", "nn", "optim")
 _NAMES = {
-    "agent": "watch",
+    "_record.agent": "watch",
     "autocasting": "autocast",
     "autograd.modes": "enable_grad is_grad_enabled no_grad set_grad_enabled",
     "backends": "device manual_seed",
@@ -141,7 +143,7 @@ _NAMES = {
     "ops.shapes": "cat chunk flatten flip narrow permute reshape split squeeze stack transpose unbind unsqueeze",
     "progress_bar": "progress",
     "recording": "CaptureError",
-    "runtime": "expect_wait",
+    "_record.runtime": "expect_wait",
     "saving": "Checkpoints load save",
     "tensors": "Tensor",
 }
@@ -165,7 +167,7 @@ def __dir__() -> list[str]:
 if not TYPE_CHECKING:  # so that a type checker still reports unknown names
 
     def __getattr__(name: str) -> object:
-        if name in _MODULES:
+        if name in _MODULES or name in _moved.MOVED:
             return _imported(f"hangsafe.{name}")
         if name == "__version__":
             return _imported("importlib.metadata").version("hangsafe")
@@ -187,6 +189,6 @@ def _unknown(name: str) -> AttributeError:
     path = os.path.join(os.path.dirname(__file__), name)
     if name.startswith("_") or os.path.exists(f"{path}.py") or os.path.isdir(path):
         return AttributeError(message)
-    from hangsafe.settings import nearest
+    from hangsafe._base.settings import nearest
 
     return AttributeError(f"{message}. Did you mean {nearest(name, __dir__())!r}?")

@@ -10,7 +10,8 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
-from hangsafe import _native, recording, settings, trees
+from hangsafe import _native, recording, trees
+from hangsafe._base import settings
 from hangsafe.array import Array
 from hangsafe.autograd import modes
 from hangsafe.layout import dense_like

@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar, cast
 
-from hangsafe.settings import nearest
+from hangsafe._base.settings import nearest
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

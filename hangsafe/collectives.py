@@ -10,7 +10,7 @@
     op.finish()
 
 Nothing here knows about other ranks: a watcher matches the records. They are published nodes whose `detail` is words
-that `hangsafe.diagnosis.ranks.records` reads back; docs/ranks.md has the format. This module loads no NumPy.
+that `hangsafe._diagnosis.ranks.records` reads back; docs/ranks.md has the format. This module loads no NumPy.
 """
 
 from __future__ import annotations
@@ -24,7 +24,8 @@ import sys
 import zlib
 from collections import deque
 
-from hangsafe import _native, launchers
+from hangsafe import _native
+from hangsafe._base import launchers
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -15,7 +15,9 @@ import traceback
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn, Protocol
 
-from hangsafe import _native, recording, runtime, settings
+from hangsafe import _native, recording
+from hangsafe._base import settings
+from hangsafe._record import runtime
 from hangsafe.errors import DeadlockError
 from hangsafe.sync import Barrier, Lock, Queue, QueueClosed, checked_timeout
 

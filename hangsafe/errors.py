@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 # Loaded ahead, so that a DeadlockError waits for no import, which could itself block, or fail at exit.
-from hangsafe import _native, diagnosis
-from hangsafe.diagnosis.text import brief
+from hangsafe import _diagnosis, _native
+from hangsafe._diagnosis.text import brief
 
 if TYPE_CHECKING:
     from hangsafe._native import Snapshot
@@ -38,7 +38,7 @@ def from_snapshot(frozen: Snapshot | None) -> DeadlockError:
     if frozen is None or frozen["incident"] is None:
         return DeadlockError(plain)
     try:
-        report = diagnosis.deadlock_report(frozen)
+        report = _diagnosis.deadlock_report(frozen)
         return DeadlockError(brief(report), report.to_json())
     except Exception as cause:  # The victim must get its DeadlockError whatever becomes of the explanation.
         error = DeadlockError(frozen["incident"]["message"] or plain)

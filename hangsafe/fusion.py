@@ -11,7 +11,7 @@ import sys
 import threading
 from collections.abc import Sequence
 
-from hangsafe import settings
+from hangsafe._base import settings
 from hangsafe.aliasing import launch_before_overwrite
 from hangsafe.array import Array
 from hangsafe.autograd.graph import Edge, Node, edges_of

@@ -5,7 +5,9 @@ from __future__ import annotations
 import os
 import threading
 
-from hangsafe import _native, runtime, settings
+from hangsafe import _native
+from hangsafe._base import settings
+from hangsafe._record import runtime
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

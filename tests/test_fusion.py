@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import hangsafe as hs
-from hangsafe import settings
+from hangsafe._base import settings
 from hangsafe.nn import functional as F
 from tests.calls import backend_calls
 from tests.reference import Input, check, given, uniform

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from hangsafe import settings
+from hangsafe._base import settings
 
 
 def test_defaults():

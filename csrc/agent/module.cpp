@@ -1,4 +1,4 @@
-// hangsafe._native.agent, for hangsafe/agent alone. The headers describe each function.
+// hangsafe._native.agent, for hangsafe/_record/agent alone. The headers describe each function.
 #include <unistd.h>
 
 #include "agent/blocking.h"

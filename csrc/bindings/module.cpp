@@ -95,7 +95,7 @@ py::str to_str(std::string_view text) {
 }
 
 journal::Journal& the_journal() {
-  if (!journal::Journal::current()) call_python(py::module_::import("hangsafe.runtime").attr("start"));
+  if (!journal::Journal::current()) call_python(py::module_::import("hangsafe._record.runtime").attr("start"));
   return *journal::Journal::current();
 }
 

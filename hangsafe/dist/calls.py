@@ -6,7 +6,7 @@ import enum
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from hangsafe import settings
+from hangsafe._base import settings
 
 if TYPE_CHECKING:
     from hangsafe.array import Array

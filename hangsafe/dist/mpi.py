@@ -22,7 +22,8 @@ from typing import Any
 
 import numpy as np
 
-from hangsafe import _native, collectives, settings
+from hangsafe import _native, collectives
+from hangsafe._base import settings
 from hangsafe.array import Array
 from hangsafe.backends.cpu.array import read, write
 from hangsafe.dist.calls import Call, Finish, ReduceOp, grace_seconds

@@ -9,7 +9,8 @@ import sys
 import threading
 from typing import TYPE_CHECKING, Any, cast
 
-from hangsafe import backends, collectives, compute, dtypes, layout, recording, runtime
+from hangsafe import backends, collectives, compute, dtypes, layout, recording
+from hangsafe._record import runtime
 from hangsafe.array import Array
 from hangsafe.dist import launchers, mpi, rendezvous
 from hangsafe.dist.calls import Call, Finish, ReduceOp, Transport

@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
 import hangsafe as hs
-from hangsafe import dtypes, recording, runtime
+from hangsafe import dtypes, recording
+from hangsafe._record import runtime
 from hangsafe.array import Array
 from hangsafe.backends.interface import Backend, Update
 from hangsafe.checks import keywords

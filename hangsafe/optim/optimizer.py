@@ -10,7 +10,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from hangsafe import dtypes, recording, runtime
+from hangsafe import dtypes, recording
+from hangsafe._record import runtime
 from hangsafe.checks import keywords, type_name
 from hangsafe.layout import dense_like
 from hangsafe.nn.parameter import clear_gradient

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import hangsafe as hs
-from hangsafe import engine, membership, recording, runtime, trees
+from hangsafe import engine, membership, recording, trees
+from hangsafe._record import runtime
 from hangsafe.checks import type_name
 from hangsafe.saving import random_state
 from hangsafe.saving.state import Contents, load

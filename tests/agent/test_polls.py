@@ -4,9 +4,9 @@ import subprocess
 
 import pytest
 
-from hangsafe_watchdog.outside.patience import _handles_alarm
-from hangsafe_watchdog.outside.processes import Observed
-from hangsafe_watchdog.procfs import Process
+from hangsafe_watchdog.evidence.outside.patience import _handles_alarm
+from hangsafe_watchdog.evidence.outside.processes import Observed
+from hangsafe_watchdog.evidence.procfs import Process
 from tests.jobs import Job, blamed_lines, run
 
 WATCH = ["--stall-after=2"]

@@ -1,7 +1,7 @@
 import sys
 import threading
 
-from hangsafe.agent.references import name_of, within_reach
+from hangsafe._record.agent.references import name_of, within_reach
 
 ready, unrelated = threading.Event(), threading.Event()
 

@@ -6,7 +6,7 @@ import textwrap
 
 import pytest
 
-from hangsafe.agent.launch import BOOT, job_variables
+from hangsafe._record.agent.launch import BOOT, job_variables
 from tests.jobs import run
 
 PROBE = """
@@ -104,7 +104,7 @@ def test_locks_still_exclude_and_no_item_is_lost(environment):
             items.put(item)
         for thread in threads:
             thread.join()
-        print(total[0], "hangsafe.agent" in sys.modules)
+        print(total[0], "hangsafe._record.agent" in sys.modules)
     """
     assert python(source, job_variables(environment)).stdout == "1770 True\n"
 
@@ -137,13 +137,13 @@ def test_an_existing_sitecustomize_still_runs(environment, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("own = True\n")
     variables = job_variables({**environment, "PYTHONPATH": str(tmp_path)})
     source = (
-        f"import sitecustomize, sys; print(sitecustomize.own, 'hangsafe.agent' in sys.modules, {BOOT!r} in sys.path)"
+        f"import sitecustomize, sys; print(sitecustomize.own, 'hangsafe._record' in sys.modules, {BOOT!r} in sys.path)"
     )
     assert python(source, variables).stdout == "True True False\n"
 
 
 def test_the_variable_alone_loads_it_where_hangsafe_is_installed(environment):
-    source = f"import site, sys; site.addsitedir({BOOT!r}); print('hangsafe.agent.start' in sys.modules)"
+    source = f"import site, sys; site.addsitedir({BOOT!r}); print('hangsafe._record.agent.start' in sys.modules)"
     assert python(source, {**environment, "HANGSAFE_WATCH": "1"}).stdout == "True\n"
     assert python(source, environment).stdout == "False\n"
 
@@ -156,7 +156,7 @@ def test_a_subinterpreter_is_left_alone(environment):
 
 def test_it_can_be_turned_off(environment):
     variables = job_variables({**environment, "HANGSAFE_WATCH": "0"})
-    assert python("import _thread, sys; print('hangsafe.agent.parties' in sys.modules)", variables).stdout == "False\n"
+    assert python("import _thread, sys; print('hangsafe._native' in sys.modules)", variables).stdout == "False\n"
 
 
 def test_a_failure_to_load_is_said_once_and_the_job_runs(tmp_path):

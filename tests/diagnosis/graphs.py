@@ -1,10 +1,10 @@
 """Wait graphs written out by hand, in the form that a journal gives."""
 
 from hangsafe import _native
-from hangsafe.diagnosis.describe import describe
-from hangsafe.diagnosis.graph import Graph
-from hangsafe.diagnosis.hang import Hang, frozen_hangs
-from hangsafe.diagnosis.report import Job
+from hangsafe._diagnosis.describe import describe
+from hangsafe._diagnosis.graph import Graph
+from hangsafe._diagnosis.hang import Hang, frozen_hangs
+from hangsafe._diagnosis.report import Job
 
 PID = 4121
 NOW_NS = 40_000_000_000

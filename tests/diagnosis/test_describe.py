@@ -2,11 +2,11 @@ import random
 
 import pytest
 
-from hangsafe.diagnosis import deadlock_report
-from hangsafe.diagnosis.describe import describe, job_name
-from hangsafe.diagnosis.hang import frozen_hangs
-from hangsafe.diagnosis.report import Job, Report
-from hangsafe.diagnosis.text import brief, full
+from hangsafe._diagnosis import deadlock_report
+from hangsafe._diagnosis.describe import describe, job_name
+from hangsafe._diagnosis.hang import frozen_hangs
+from hangsafe._diagnosis.report import Job, Report
+from hangsafe._diagnosis.text import brief, full
 from tests.diagnosis.graphs import LOCK_AND_VAR, deadlock, frozen, lines, node, site, stall, waiting
 
 

@@ -6,10 +6,10 @@ import sys
 import pytest
 
 from hangsafe import _native
-from hangsafe.diagnosis.describe import describe
-from hangsafe.diagnosis.graph import Graph
-from hangsafe.diagnosis.hang import Hang
-from hangsafe.diagnosis.report import Job
+from hangsafe._diagnosis.describe import describe
+from hangsafe._diagnosis.graph import Graph
+from hangsafe._diagnosis.hang import Hang
+from hangsafe._diagnosis.report import Job
 
 
 def started(stream, name, word=0):

@@ -2,9 +2,9 @@ import json
 import os
 import random
 
-from hangsafe.diagnosis.report import Cause, Frame, Link, Report, ReportError, Stack, Thread
-from hangsafe.diagnosis.sites import Site
-from hangsafe.diagnosis.text import brief, full
+from hangsafe._diagnosis.report import Cause, Frame, Link, Report, ReportError, Stack, Thread
+from hangsafe._diagnosis.sites import Site
+from hangsafe._diagnosis.text import brief, full
 from tests.diagnosis.graphs import LOCK_AND_VAR, deadlock
 
 

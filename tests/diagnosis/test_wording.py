@@ -4,15 +4,16 @@ import subprocess
 
 import pytest
 
-from hangsafe.agent import marks, threads
-from hangsafe.diagnosis.describe import describe
-from hangsafe.diagnosis.graph import Graph
-from hangsafe.diagnosis.hang import Hang
-from hangsafe.diagnosis.report import Job as ReportedJob
-from hangsafe.diagnosis.sites import Site
-from hangsafe.diagnosis.text import brief
-from hangsafe_watchdog import stacks
-from hangsafe_watchdog.procfs import Process
+from hangsafe._base import marks
+from hangsafe._diagnosis.describe import describe
+from hangsafe._diagnosis.graph import Graph
+from hangsafe._diagnosis.hang import Hang
+from hangsafe._diagnosis.report import Job as ReportedJob
+from hangsafe._diagnosis.sites import Site
+from hangsafe._diagnosis.text import brief
+from hangsafe._record.agent import threads
+from hangsafe_watchdog.evidence import stacks
+from hangsafe_watchdog.evidence.procfs import Process
 from tests.diagnosis.graphs import NOW_NS, PID, deadlock, lines, node, site, stall, waiting
 from tests.jobs import Job, blamed_lines
 

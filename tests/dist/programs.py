@@ -97,7 +97,7 @@ def is_simulated():
 
 def share_one_gpu():
     """NCCL refuses two ranks on one GPU, unless it takes them for different hosts."""
-    from hangsafe.launchers import rank_and_size
+    from hangsafe._base.launchers import rank_and_size
 
     rank, _ = rank_and_size(os.environ)
     os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1", NCCL_DEBUG="WARN")

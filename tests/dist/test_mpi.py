@@ -92,7 +92,7 @@ def test_a_rank_that_ends_early_does_not_hang_the_others(tmp_path):
 def test_variables_that_contradict_mpi(tmp_path):
     source = """
         import os
-        from hangsafe.launchers import rank_and_size
+        from hangsafe._base.launchers import rank_and_size
         rank, _ = rank_and_size(os.environ)
         os.environ.update(RANK=str(rank), WORLD_SIZE=str(2 + rank))
         import hangsafe as hs

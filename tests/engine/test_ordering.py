@@ -4,7 +4,8 @@ import threading
 
 import pytest
 
-from hangsafe import _native, engine, settings
+from hangsafe import _native, engine
+from hangsafe._base import settings
 from tests.native.jobs import run, until
 
 

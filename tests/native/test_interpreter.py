@@ -3,9 +3,9 @@
 import time
 
 from hangsafe import _native
-from hangsafe.diagnosis.causes import explain
-from hangsafe.diagnosis.graph import Graph
-from hangsafe.diagnosis.hang import Hang, frozen_hangs
+from hangsafe._diagnosis.causes import explain
+from hangsafe._diagnosis.graph import Graph
+from hangsafe._diagnosis.hang import Hang, frozen_hangs
 from tests.native.jobs import job, journal_of, run, until
 
 

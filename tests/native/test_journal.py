@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from hangsafe import _native, runtime
+from hangsafe import _native
+from hangsafe._record import runtime
 from tests.native.jobs import job, journal_of, until
 
 

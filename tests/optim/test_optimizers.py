@@ -5,7 +5,8 @@ import pytest
 import torch
 
 import hangsafe as hs
-from hangsafe import nn, optim, runtime
+from hangsafe import nn, optim
+from hangsafe._record import runtime
 from hangsafe.recording import CaptureError
 from tests.nn.guards import record, still_holds
 from tests.nn.pairs import assert_close

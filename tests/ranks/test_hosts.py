@@ -10,7 +10,7 @@ import time
 
 import pytest
 
-from hangsafe_watchdog import peers
+from hangsafe_watchdog.commands import peers
 from hangsafe_watchdog.console import UserError
 from tests.jobs import HANGSAFE, Job, blamed_lines
 

@@ -4,8 +4,8 @@ import pytest
 
 from benchmarks.many_ranks import Rank, hung_job, judge, merge
 from hangsafe import _native
-from hangsafe.diagnosis.ranks.telling import ranks_text
-from hangsafe.diagnosis.text import brief
+from hangsafe._diagnosis.ranks.telling import ranks_text
+from hangsafe._diagnosis.text import brief
 
 
 def job(size=2, **options):

@@ -9,7 +9,7 @@ import time
 import pytest
 
 from hangsafe_watchdog.console import UserError
-from hangsafe_watchdog.procfs import Process
+from hangsafe_watchdog.evidence.procfs import Process
 from hangsafe_watchdog.repro import catalog
 
 REPRO = [sys.executable, "-m", "hangsafe_watchdog", "repro"]

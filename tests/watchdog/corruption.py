@@ -10,16 +10,16 @@ from collections import Counter
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from hangsafe import settings
-from hangsafe.diagnosis.text import full
-from hangsafe_watchdog import report_files
-from hangsafe_watchdog.jobs import Job as WatchedJob
-from hangsafe_watchdog.journals import has_owner
-from hangsafe_watchdog.metrics import Metrics
-from hangsafe_watchdog.overview import process_rows, row_of
-from hangsafe_watchdog.pages import report_page
-from hangsafe_watchdog.procfs import Process
-from hangsafe_watchdog.watcher import Watcher
+from hangsafe._base import settings
+from hangsafe._diagnosis.text import full
+from hangsafe_watchdog.evidence.jobs import Job as WatchedJob
+from hangsafe_watchdog.evidence.journals import has_owner
+from hangsafe_watchdog.evidence.procfs import Process
+from hangsafe_watchdog.respond import report_files
+from hangsafe_watchdog.respond.watcher import Watcher
+from hangsafe_watchdog.serve.metrics import Metrics
+from hangsafe_watchdog.serve.overview import process_rows, row_of
+from hangsafe_watchdog.serve.pages import report_page
 from tests.jobs import Job
 from tests.watchdog.programs import DEADLOCK
 

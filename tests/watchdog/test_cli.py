@@ -87,9 +87,9 @@ def test_the_watcher_loads_no_array_library():
         "import importlib, pkgutil, sys, hangsafe_watchdog as package\n"
         "for module in pkgutil.walk_packages(package.__path__, 'hangsafe_watchdog.'):\n"
         "    if not module.name.endswith('__main__'): importlib.import_module(module.name)\n"
-        "print(sorted({'numpy', 'cupy', 'hangsafe.diagnosis.text'} & set(sys.modules)))"
+        "print(sorted({'numpy', 'cupy', 'hangsafe._diagnosis.text'} & set(sys.modules)))"
     )
-    assert subprocess.check_output([sys.executable, "-c", source], text=True) == "['hangsafe.diagnosis.text']\n"
+    assert subprocess.check_output([sys.executable, "-c", source], text=True) == "['hangsafe._diagnosis.text']\n"
 
 
 @pytest.mark.parametrize(("redirection", "reason"), [(">/dev/full", "No space left on device"), (">&-", "closed")])

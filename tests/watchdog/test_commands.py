@@ -8,10 +8,10 @@ import sys
 
 import pytest
 
-from hangsafe_watchdog import gpu_health
 from hangsafe_watchdog.cli import main
 from hangsafe_watchdog.doctor import gpu, host
-from hangsafe_watchdog.launchers import job_key, name_of
+from hangsafe_watchdog.evidence.launchers import job_key, name_of
+from hangsafe_watchdog.respond import gpu_health
 from tests.jobs import HANGSAFE, Job, blamed_lines, dump, run
 from tests.watchdog.programs import DEADLOCK, IDLE, STALL
 

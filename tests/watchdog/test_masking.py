@@ -2,7 +2,7 @@ import shlex
 
 import pytest
 
-from hangsafe_watchdog.masking import masked_command, masked_variables
+from hangsafe._diagnosis.masking import masked_command, masked_variables
 
 
 @pytest.mark.parametrize(

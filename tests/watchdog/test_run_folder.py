@@ -1,7 +1,7 @@
 import os
 import shutil
 
-from hangsafe_watchdog.run_folder import LOCK_NAME, RunFolder
+from hangsafe_watchdog.evidence.run_folder import LOCK_NAME, RunFolder
 
 
 def test_only_the_folders_of_dead_watchers_are_swept(tmp_path):

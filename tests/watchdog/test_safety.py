@@ -10,15 +10,15 @@ from pathlib import Path
 
 import pytest
 
-from hangsafe import settings
-from hangsafe.diagnosis.report import Cause, Frame, Report, Stack, Thread
-from hangsafe.diagnosis.report import Job as ReportedJob
-from hangsafe.diagnosis.sites import Site
-from hangsafe_watchdog import report_files
-from hangsafe_watchdog.discovery import Discovery
-from hangsafe_watchdog.journals import Journal
-from hangsafe_watchdog.owners import identify, may_inspect, quoting_as
-from hangsafe_watchdog.procfs import Process, own_pid_namespace
+from hangsafe._base import settings
+from hangsafe._diagnosis.report import Cause, Frame, Report, Stack, Thread
+from hangsafe._diagnosis.report import Job as ReportedJob
+from hangsafe._diagnosis.sites import Site
+from hangsafe_watchdog.evidence.journals import Journal
+from hangsafe_watchdog.evidence.owners import identify, may_inspect, quoting_as
+from hangsafe_watchdog.evidence.procfs import Process, own_pid_namespace
+from hangsafe_watchdog.respond import report_files
+from hangsafe_watchdog.respond.discovery import Discovery
 from tests.jobs import Daemon, Job
 from tests.watchdog import corruption
 from tests.watchdog.programs import IDLE, STALL
@@ -73,7 +73,7 @@ def test_a_newer_journal_is_named_and_left(idle, tmp_path, capfd):
 
 
 def test_old_journals_and_folders_are_cleared_away(idle, tmp_path, monkeypatch):
-    monkeypatch.setattr("hangsafe_watchdog.discovery.KEEP_DEAD_S", 0)
+    monkeypatch.setattr("hangsafe_watchdog.respond.discovery.KEEP_DEAD_S", 0)
     (tmp_path / "1-1-1.journal").write_text("nonsense")
     (tmp_path / "2-2-2.journal").write_bytes(idle[1].read_bytes())
     (tmp_path / "run-3-x").mkdir()
@@ -104,7 +104,7 @@ def test_source_is_quoted_only_if_the_owner_could_read_it():
 def test_root_watches_other_users_and_keeps_their_reports_theirs(tmp_path):
     # The job imports all that it needs first, since this Python may be out of the user's reach.
     become = f"""
-    import ctypes, os, signal, sys, threading, time, hangsafe.engine, hangsafe.runtime, hangsafe.diagnosis
+    import ctypes, os, signal, sys, threading, time, hangsafe.engine, hangsafe._record.runtime, hangsafe._diagnosis
     os.setgroups([]), os.setgid({USER}), os.setuid({USER})
     ctypes.CDLL(None).prctl(4, 1, 0, 0, 0)  # PR_SET_DUMPABLE, as for any process that the user starts
     """

@@ -2,8 +2,8 @@ import signal
 
 import pytest
 
-from hangsafe_watchdog import stacks
-from hangsafe_watchdog.procfs import Process
+from hangsafe_watchdog.evidence import stacks
+from hangsafe_watchdog.evidence.procfs import Process
 from tests.jobs import Job
 
 PARKED = """

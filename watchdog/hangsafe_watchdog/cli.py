@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import NoReturn
 
-from hangsafe.settings import nearest
+from hangsafe._base.settings import nearest
 
 from .console import UserError, say
 
@@ -62,7 +62,7 @@ def _dispatch(words: Sequence[str] | None) -> int:
     parser.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     arguments = parser.parse_known(words)
     if arguments.version:
-        from .environment import version_of
+        from .respond.environment import version_of
 
         print(f"hangsafe {version_of('hangsafe') or '(not installed)'}")
         return 0

@@ -7,7 +7,7 @@ import os
 import sys
 import threading
 
-from hangsafe.diagnosis.text import printable
+from hangsafe._diagnosis.text import printable
 
 WRITE_DEADLINE_S = 1.0
 

@@ -37,7 +37,7 @@ class _Diagnoser:
     """Watches the last moments before the timeout, since the timeout itself unwinds the wait or ends the process."""
 
     def __init__(self) -> None:
-        from . import sampling  # noqa: F401  # now, because the test may hang with an import lock held
+        from .respond import sampling  # noqa: F401  # now, because the test may hang with an import lock held
 
         self._timer: threading.Timer | None = None
         self._diagnosis = ""
@@ -86,12 +86,12 @@ class _Diagnoser:
 
 
 def _diagnosis(test: str, seconds: float, timed_by_alarm: bool) -> str:
-    from hangsafe import settings
-    from hangsafe.diagnosis.text import brief
+    from hangsafe._base import settings
+    from hangsafe._diagnosis.text import brief
 
-    from .procfs import Process
-    from .sampling import diagnose_own
-    from .trees import tree_job
+    from .evidence.procfs import Process
+    from .evidence.trees import tree_job
+    from .respond.sampling import diagnose_own
 
     process = Process.find(os.getpid())
     assert process is not None

@@ -8,7 +8,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from hangsafe import recording, runtime
+from hangsafe import recording
+from hangsafe._record import runtime
 from hangsafe.backends.cuda import (
     batch_norm,
     convolution,

@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 from typing import Any, Literal, NamedTuple
 
-from hangsafe import _native, dtypes, runtime, settings
+from hangsafe import _native, dtypes
+from hangsafe._base import settings
+from hangsafe._record import runtime
 from hangsafe.backends.cuda import control, disk_cache, libraries
 from hangsafe.backends.cuda.memory import OutOfMemoryError
 from hangsafe.backends.cuda.stream import Lane, Queue, Stream

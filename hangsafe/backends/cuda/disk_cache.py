@@ -13,7 +13,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from hangsafe import settings
+from hangsafe._base import settings
 
 _FORMAT = "v1"
 

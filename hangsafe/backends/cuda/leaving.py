@@ -10,7 +10,7 @@ import ctypes
 import gc
 from collections.abc import Iterable
 
-from hangsafe import runtime
+from hangsafe._record import runtime
 from hangsafe.backends.cuda.stream import Stream
 from hangsafe.errors import DeadlockError
 

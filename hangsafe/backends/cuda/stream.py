@@ -16,7 +16,8 @@ from collections.abc import Callable
 from struct import Struct
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from hangsafe import _native, settings
+from hangsafe import _native
+from hangsafe._base import settings
 from hangsafe.backends.cuda.array import CudaArray, CudaStorage
 from hangsafe.backends.cuda.driver import CudaError, LaunchSize
 from hangsafe.dtypes import DType

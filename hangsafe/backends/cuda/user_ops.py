@@ -14,7 +14,8 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, cast
 
-from hangsafe import _native, recording, runtime
+from hangsafe import _native, recording
+from hangsafe._record import runtime
 from hangsafe.backends.cuda import dlpack, driver
 from hangsafe.backends.cuda.array import CudaArray
 

@@ -6,11 +6,11 @@ import time
 
 import pytest
 
-from hangsafe_watchdog.outside import driver_memory, spins
-from hangsafe_watchdog.outside.files import OpenFiles
-from hangsafe_watchdog.outside.kernels import dump_variables, kernel_names
-from hangsafe_watchdog.outside.processes import Observed
-from hangsafe_watchdog.procfs import Mapping, Process
+from hangsafe_watchdog.evidence.outside import driver_memory, spins
+from hangsafe_watchdog.evidence.outside.files import OpenFiles
+from hangsafe_watchdog.evidence.outside.kernels import dump_variables, kernel_names
+from hangsafe_watchdog.evidence.outside.processes import Observed
+from hangsafe_watchdog.evidence.procfs import Mapping, Process
 from tests.jobs import Job, blamed_lines, run
 
 KILL = ["--stall-after=3", "--kill-after=3", "--on-hang=kill"]
@@ -173,7 +173,7 @@ def test_the_driver_memory_of_an_h200(monkeypatch):
     mappings = [Mapping(*span, "rw-s", 1, "/dev/nvidiactl") for span in spans]
     mappings.append(Mapping(0x7F75E1603000, 4096, "r--s", 1, "/dev/nvidiactl"))  # clocks and temperatures
     monkeypatch.setattr(driver_memory, "_cuda_mappings", lambda pid: mappings)
-    monkeypatch.setattr("hangsafe_watchdog.outside.memory.read", lambda *args: b"0")
+    monkeypatch.setattr("hangsafe_watchdog.evidence.outside.memory.read", lambda *args: b"0")
     assert [each[:2] for each in driver_memory.shared_with_gpu(1)] == [commands, semaphores, odd_but_low, page, pool]
 
 

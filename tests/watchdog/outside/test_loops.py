@@ -3,8 +3,8 @@ import textwrap
 
 import pytest
 
-from hangsafe.diagnosis.sites import Site
-from hangsafe_watchdog.outside.loops import loop_around
+from hangsafe._diagnosis.sites import Site
+from hangsafe_watchdog.evidence.outside.loops import loop_around
 
 
 def loop_at_sleep(tmp_path, source):

@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from hangsafe_watchdog.outside import threads
-from hangsafe_watchdog.outside.calls import Call
+from hangsafe_watchdog.evidence.outside import threads
+from hangsafe_watchdog.evidence.outside.calls import Call
 
 WAITING, RUNNABLE = Call("futex", number=64), Call("running")
 

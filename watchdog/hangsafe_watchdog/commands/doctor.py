@@ -9,12 +9,12 @@ import re
 from collections import Counter
 from importlib import metadata
 
-from hangsafe.diagnosis.text import printable
+from hangsafe._diagnosis.text import printable
 
-from .. import gpu_health
 from ..console import put
 from ..doctor import Finding, gpu, host
 from ..doctor.libraries import loaded_versions
+from ..respond import gpu_health
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import argparse
 import os
 
-from hangsafe.diagnosis.text import full
+from hangsafe._diagnosis.text import full
 
-from .. import report_files
 from ..console import UserError, put
-from ..options import process_from, settings_from
-from ..owners import user_name
-from ..sampling import diagnose
-from ..trees import tree_job
+from ..evidence.owners import user_name
+from ..evidence.trees import tree_job
+from ..respond import report_files
+from ..respond.sampling import diagnose
+from .options import process_from, settings_from
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -7,16 +7,16 @@ import os
 import time
 from pathlib import Path
 
-from hangsafe.settings import Settings
+from hangsafe._base.settings import Settings
 
 from ..console import UserError
-from ..jobs import Job
-from ..journals import Journal, is_alive, remove_journal
-from ..launchers import name_of
-from ..locks import try_lock
-from ..options import add_options, settings_from
-from ..procfs import Process, descendants
-from ..watcher import Watcher
+from ..evidence.jobs import Job
+from ..evidence.journals import Journal, is_alive, remove_journal
+from ..evidence.launchers import name_of
+from ..evidence.locks import try_lock
+from ..evidence.procfs import Process, descendants
+from ..respond.watcher import Watcher
+from .options import add_options, settings_from
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

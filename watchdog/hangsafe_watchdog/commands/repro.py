@@ -12,13 +12,13 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
 
-from hangsafe.diagnosis.text import brief
+from hangsafe._diagnosis.text import brief
 
 from ..console import UserError
-from ..options import settings_from
 from ..repro import catalog, needs, trial
 from ..repro.catalog import Case
 from ..repro.results import Result, counted, table
+from .options import settings_from
 
 _RUN_USAGE = "hangsafe repro run NAME_OR_PATH... | --all [OPTIONS] [-- SCRIPT_ARGUMENTS...]"
 

@@ -9,20 +9,20 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from hangsafe.agent.launch import job_variables
-from hangsafe.settings import Settings
+from hangsafe._base.settings import Settings
+from hangsafe._record.agent.launch import job_variables
 
-from .. import peers
 from ..console import UserError, say
-from ..jobs import Job
-from ..launchers import job_key, name_of
-from ..options import add_options, add_server_options, as_variables, settings_from, token_from
-from ..outside.kernels import dump_variables
-from ..procfs import Process
-from ..run_folder import RunFolder
-from ..supervisor import Supervisor, exit_like
-from ..trees import journal_processes, with_descendants
-from ..watcher import Watcher
+from ..evidence.jobs import Job
+from ..evidence.launchers import job_key, name_of
+from ..evidence.outside.kernels import dump_variables
+from ..evidence.procfs import Process
+from ..evidence.run_folder import RunFolder
+from ..evidence.trees import journal_processes, with_descendants
+from ..respond.supervisor import Supervisor, exit_like
+from ..respond.watcher import Watcher
+from . import peers
+from .options import add_options, add_server_options, as_variables, settings_from, token_from
 
 HANG_EXIT_CODE = 124
 
@@ -55,7 +55,7 @@ def main(arguments: argparse.Namespace) -> int:
 
         def serve() -> None:
             if settings.listen:
-                from ..server import serve  # prometheus-client is slow to import
+                from ..serve.server import serve  # prometheus-client is slow to import
 
                 say(f"metrics at {serve(settings.listen, watcher, token, api)}/metrics")
 

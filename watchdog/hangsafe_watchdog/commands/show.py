@@ -6,11 +6,11 @@ import argparse
 import os
 from pathlib import Path
 
-from hangsafe.diagnosis.report import Report
-from hangsafe.diagnosis.text import full
+from hangsafe._diagnosis.report import Report
+from hangsafe._diagnosis.text import full
 
 from ..console import UserError, put, say
-from ..report_files import decoded
+from ..respond.report_files import decoded
 
 _MAX_BYTES = 32 << 20
 
@@ -27,7 +27,7 @@ def main(arguments: argparse.Namespace) -> int:
         put(full(report))
         return 0
 
-    from ..pages import report_page
+    from ..serve.pages import report_page
 
     page = report_page(report)
     try:

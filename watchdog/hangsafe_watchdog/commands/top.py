@@ -11,13 +11,13 @@ import unicodedata
 from collections import Counter
 from typing import TYPE_CHECKING
 
-from hangsafe.diagnosis.text import printable
+from hangsafe._diagnosis.text import printable
 
 from ..console import put
-from ..discovery import Discovery
-from ..options import add_options, chosen, settings_from
-from ..overview import Row, by_urgency, row_of
-from ..watcher import JobStatus, Watcher
+from ..respond.discovery import Discovery
+from ..respond.watcher import JobStatus, Watcher
+from ..serve.overview import Row, by_urgency, row_of
+from .options import add_options, chosen, settings_from
 
 if TYPE_CHECKING:
     import curses

@@ -10,17 +10,17 @@ import signal
 import time
 from pathlib import Path
 
-from hangsafe.settings import Settings
+from hangsafe._base.settings import Settings
 
-from .. import peers
 from ..console import say
-from ..discovery import Discovery
 from ..doctor.host import why_unwritable
-from ..jobs import Job
-from ..options import add_options, add_server_options, chosen, process_from, settings_from, token_from
-from ..server import serve
-from ..trees import OWN_SETTINGS, NamedJobs
-from ..watcher import Watcher
+from ..evidence.jobs import Job
+from ..evidence.trees import OWN_SETTINGS, NamedJobs
+from ..respond.discovery import Discovery
+from ..respond.watcher import Watcher
+from ..serve.server import serve
+from . import peers
+from .options import add_options, add_server_options, chosen, process_from, settings_from, token_from
 
 DEFAULT_ADDRESS = "127.0.0.1:9787"
 

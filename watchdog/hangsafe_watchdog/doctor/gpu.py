@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping
 
-from ..gpu_health import Health
+from ..respond.gpu_health import Health
 from . import Finding
 
 # The packages of each library. The CUDA that one is built for is in its name, or else is its own version.

@@ -10,11 +10,11 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from hangsafe import settings
+from hangsafe._base import settings
 
-from .. import stacks
-from ..journals import ROOM_FOR_JOURNALS, has_room
-from ..procfs import Process
+from ..evidence import stacks
+from ..evidence.journals import ROOM_FOR_JOURNALS, has_room
+from ..evidence.procfs import Process
 from . import Finding
 
 _MB = 1 << 20

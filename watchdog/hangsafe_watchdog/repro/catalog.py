@@ -9,7 +9,7 @@ import tokenize
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from hangsafe.settings import nearest
+from hangsafe._base.settings import nearest
 
 from ..console import UserError
 

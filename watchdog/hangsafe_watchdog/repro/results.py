@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from hangsafe.diagnosis.text import brief, printable
+from hangsafe._diagnosis.text import brief, printable
 
-from ..report_files import save
+from ..respond.report_files import save
 from .catalog import Case
 from .trial import Outcome
 

@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from ..journals import unlink
-from ..procfs import read
+from ..evidence.journals import unlink
+from ..evidence.procfs import read
 
 _MPICH_SEGMENT = re.compile(r" (/dev/shm/mpich_shm_\w+)$", re.MULTILINE)
 

@@ -16,10 +16,10 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from hangsafe import settings
-from hangsafe.diagnosis.report import Report
+from hangsafe._base import settings
+from hangsafe._diagnosis.report import Report
 
-from ..procfs import Process, descendants, read
+from ..evidence.procfs import Process, descendants, read
 from . import needs, segments
 from .catalog import Case
 

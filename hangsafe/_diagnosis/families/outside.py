@@ -1,0 +1,183 @@
+"""Causes and words for what is seen from outside a process: pipes, sockets, file locks and signals."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from hangsafe._base import marks
+
+from ..blame import MAX_SITES, sites_for
+from ..graph import Node
+from ..hang import Hang
+from ..rule import CYCLE, IF_EXPECTED, Rule, cycle_through, roots_of
+from ..sites import Site
+from ..vocabulary import Relation, awaited, doing, label, listed
+
+_ENDED_FROM_WITHIN = ("poll-loop", "spin-loop", "pipe-silent", "fifo-unopened", "thread-blocked")
+_DEATH_EXPLAINS_NS = 60 * 10**9
+
+RELATIONS = {
+    ("pipe", "thread"): Relation("open at its other end in", clause=True),
+    ("socket", "thread"): Relation("open at its other end in", clause=True),
+    ("file-lock", "thread"): Relation("held by", clause=True),
+    ("mutex", "thread"): Relation("held by", clause=True),
+    ("child", "thread"): Relation("run by", same=True),
+    ("join", "thread"): Relation("that of", clause=True),
+}
+
+
+def _root_is(cause: str, verdict: str = "stalled") -> Callable[[Hang], bool]:
+    def applies(hang: Hang) -> bool:
+        # A stuck op keeps its own cause, with these words for what its thread is doing.
+        runs_an_op = any(node.kind == "op" for node in hang.reached)
+        is_it = hang.roots[0].kind == "thread" and hang.roots[0].facts.get("outside") == cause
+        return is_it and hang.verdict == verdict and not hang.is_cycle and not runs_an_op
+
+    return applies
+
+
+def _stalled_cycle(*kinds: str) -> Callable[[Hang], bool]:
+    return lambda hang: hang.verdict == "stalled" and cycle_through(*kinds)(hang)
+
+
+def _death_before(hang: Hang) -> Node | None:
+    """A thread or child whose death may be why nobody ends the root's wait."""
+    root = hang.roots[0]
+    if root.facts.get("outside") not in _ENDED_FROM_WITHIN or not root.wait:
+        return None
+    earliest = root.wait["since_ns"] - _DEATH_EXPLAINS_NS
+    deaths = [node for node in hang.graph.nodes.values() if node.kind == "death" and "died" in node.facts]
+    recent = [node for node in deaths if node.pid == root.pid and node.data.get("since_ns", earliest) >= earliest]
+    return max(recent, key=lambda node: node.data.get("since_ns", 0), default=None)
+
+
+def _root_sites(hang: Hang) -> list[Site]:
+    dead = _death_before(hang)
+    more = [site for site in (hang.roots[0].facts.get("loop"), dead and dead.site) if site and site.is_users]
+    return list({(site.file, site.line): site for site in [*sites_for(hang), *more]}.values())[:MAX_SITES]
+
+
+def _behind_file_lock(hang: Hang) -> bool:
+    return hang.verdict == "stalled" and any(node.kind == "file-lock" for node in hang.reached)
+
+
+def _others_are_working(hang: Hang) -> bool:
+    root = hang.roots[0]
+    return hang.verdict == "slow" and root is hang.waiters[0] and "remark" in root.facts
+
+
+def _why_unnamed(hang: Hang) -> str:
+    root = hang.roots[0]
+    if any(node.pid == root.pid and node.mark[0] == marks.SELF for node in hang.graph.nodes.values()):
+        return " Python's own locks and queues would have been named, so the wait is probably in native code."
+    # Without a line, it may not be Python at all.
+    return " With the agent on, as by `hs.watch()`, Python's own locks and queues are named." if root.site else ""
+
+
+def _words(hang: Hang) -> dict[str, object]:
+    graph, root = hang.graph, hang.roots[0]
+    locks = [label(node) for node in hang.reached if node.kind == "file-lock"]
+    predicate = doing(graph, root, hang.verdict)
+    if root is not hang.waiters[0]:
+        about = f"The root blocker is {label(root)}{f' at {root.site}' if root.site else ''}, which {predicate}."
+    else:  # the opening has said what it waits for
+        about = "" if predicate.startswith("waits for") else f"It {predicate}."
+    sentences = [about, root.facts.get("remark")]
+    if root.facts.get("keeps_gil"):
+        sentences.append("It keeps the GIL meanwhile, so no other Python thread can run.")
+    if dead := _death_before(hang):
+        sentences.append(f"Earlier, {label(dead)} {dead.facts['died']}{f' at {dead.site}' if dead.site else ''}.")
+    clauses = [f"{label(each)} waits for {awaited(graph, each)}" for each in roots_of(hang, "thread")]
+    return {
+        "file_lock": locks[0] if locks else "the lock",
+        "root_waits": "".join(f"{sentence} " for sentence in sentences if sentence),
+        "cycle": listed(clauses),
+        "why_unnamed": _why_unnamed(hang),
+    }
+
+
+def _in_cycle(kind: str, applies: Callable[[Hang], bool], hint: str) -> Rule:
+    return Rule(kind, applies, CYCLE, hint, words=_words)
+
+
+def _at_root(kind: str, then: str, hint: str) -> Rule:
+    return Rule(kind, _root_is(kind), "{root_waits}" + then, hint, words=_words, sites=_root_sites)
+
+
+CAUSES = [
+    Rule(
+        "gpu-stalled",
+        lambda hang: hang.verdict == "stalled" and bool(roots_of(hang, "gpu")),
+        "One CUDA call has been spinning all that time, so a kernel launched before it has not ended; a very long "
+        "kernel looks the same.",
+        "check the kernels launched up to {site} for an endless loop, or a wait on a value that is never written. With "
+        "CUDA_LAUNCH_BLOCKING=1 the wait moves to the launch itself.",
+    ),
+    _in_cycle(
+        "gil-cycle",
+        lambda hang: _stalled_cycle("gil")(hang) and bool(roots_of(hang, "mutex")),
+        "release the GIL before taking the native mutex, or do not run Python while holding the mutex.",
+    ),
+    _in_cycle("mutex-cycle", _stalled_cycle("mutex"), "take native mutexes once each, and in one order everywhere."),
+    _in_cycle(
+        "file-lock-held",
+        _stalled_cycle("file-lock"),
+        "release {file_lock} before waiting for a process that needs it.",
+    ),
+    _in_cycle(
+        "pipe-cycle",
+        _stalled_cycle("pipe", "socket"),
+        "read what the other side sends, and close or write what it reads, before waiting for it. For a subprocess, "
+        "`communicate()` does both; for a multiprocessing queue, call `get()` before `join()`.",
+    ),
+    _at_root("process-stopped", "", "find out who stopped it, and continue it with `kill -CONT`."),
+    Rule(
+        "file-lock-held",
+        _behind_file_lock,
+        "{root_waits}Until that changes, {file_lock} stays taken.",
+        "find out why the holder does not get on at {site}, or release the lock before it waits.",
+        words=_words,
+    ),
+    _at_root("file-lock-held", "", "lock the file once, and close every descriptor that holds the lock."),
+    _at_root(
+        "socket-silent",
+        "Nothing has moved on it.",
+        "check the peer, and give the socket or request at {site} a timeout." + IF_EXPECTED,
+    ),
+    _at_root(
+        "pipe-silent",
+        "Nothing is being written to it.",
+        "close the write end wherever it is not needed, since the read at {site} ends only when every copy is closed.",
+    ),
+    _at_root("pipe-full", "Nothing is reading it.", "read the pipe from another thread while {site} writes to it."),
+    _at_root("fifo-unopened", "", "check that {site} should open a FIFO, and start whatever opens its other end."),
+    _at_root(
+        "poll-loop",
+        "It only sleeps and tries again; a poll that would have ended looks the same.",
+        "find out what should end the loop at {site}, such as the removal of a stale file, and give it a deadline."
+        + IF_EXPECTED,
+    ),
+    _at_root(
+        "mutex-abandoned", "", "unlock the mutex before its thread ends, and start processes with spawn, not fork."
+    ),
+    _at_root("disk-stalled", "", "check the mount, the device and `dmesg` for what {site} reads or writes."),
+    _at_root("signal-awaited", "", "find out who should send the signal." + IF_EXPECTED),
+    _at_root(
+        "thread-blocked",
+        "Nothing in the job is working that might end it.",
+        "find out what should have happened at {site}.{why_unnamed}",
+    ),
+    Rule(
+        "long-work",
+        _others_are_working,
+        "Work is going on elsewhere in the job, and may end it.",
+        "let them finish." + IF_EXPECTED,
+    ),
+    Rule(
+        "spin-loop",
+        _root_is("spin-loop", "slow"),
+        "It uses a core, and does nothing else.",
+        "find out what should end the loop at {site}, and wait on an event instead.",
+        sites=_root_sites,
+    ),
+]

@@ -1,0 +1,42 @@
+"""Records the waits of code that knows nothing of hangsafe. `docs/agent.md` says what is seen.
+
+Every watched interpreter loads this package as it starts, so it imports only what is built in or already loaded.
+"""
+
+
+def watch() -> None:
+    """Record the standard library's and PyTorch's waits too, as `hangsafe run` does. Calling it again does nothing."""
+    from hangsafe import _native
+    from hangsafe._record.agent import launch, start
+
+    if start.start():
+        launch.reach_spawned_children()
+    _native.need_watchdog()
+
+
+def _is_main_interpreter() -> bool:
+    """Importing the native module into a subinterpreter would hang. Only the main one may handle signals."""
+    import _signal  # type: ignore[import-not-found]
+
+    try:
+        _signal.set_wakeup_fd(_signal.set_wakeup_fd(-1))
+    except ValueError:
+        return False
+    return True
+
+
+def load() -> None:
+    """The interpreter's start-up calls this. It never raises."""
+    if not _is_main_interpreter():
+        return
+    try:
+        from hangsafe._base import settings
+
+        if settings.current().watch:
+            from hangsafe._record.agent import start
+
+            start.start_with_interpreter()
+    except Exception as error:
+        from hangsafe._record.agent.notices import say_once
+
+        say_once(f"the agent cannot load, so this job is only watched from outside: {error}")

@@ -1,0 +1,160 @@
+"""The threads of this process, and how threads, tasks and child processes have ended."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from _thread import get_ident
+
+from hangsafe import _native
+from hangsafe._base import marks
+from hangsafe._native import agent as native
+from hangsafe._record.agent.references import within_reach
+from hangsafe._record.agent.wrapping import is_standard, is_users
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import FrameType
+
+_MOST_DEATHS = 16
+_MOST_NAMES = 256
+_CRASH_EVERY = 0.1
+
+
+class Party:
+    """A thread that the agent has met."""
+
+    def __init__(self, name: str) -> None:
+        self.id = _native.thread_id()
+        self.name = name
+        self.end: _native.Node | None = None  # What a join waits for.
+        self.joining = 0
+
+
+class Death:
+    def __init__(self, name: str, detail: str, site: int = 0, thread: int = 0) -> None:
+        self.thread = thread
+        self.reach: set[int] = set()  # The ids of what it was working with.
+        self.node = _native.Node("death", name, provable=False)
+        self.node.detail = detail
+        native.place(self.node, site)
+        if thread:
+            self.node.hold(thread, site)
+        self.node.publish()
+        deaths.append(self)
+        del deaths[:-_MOST_DEATHS]
+
+
+live: dict[int, Party] = {}  # By threading's ident.
+ended: dict[int, str] = {}  # Names by journal id.
+left_by_fork: dict[int, str] = {}
+idents_left_by_fork: dict[int, Party] = {}
+deaths: list[Death] = []
+is_worker_process = False
+_last_crash = -1.0
+_own_node: _native.Node | None = None
+_uncaught: _native.Node | None = None
+_exit_handlers: _native.Node | None = None
+
+
+def enter(name: str) -> Party:
+    native.name_thread(name)
+    party = live[get_ident()] = Party(name)
+    return party
+
+
+def leave(party: Party) -> None:
+    live.pop(get_ident(), None)
+    ended[party.id] = party.name
+    if len(ended) > 2 * _MOST_NAMES:
+        for key in list(ended)[:_MOST_NAMES]:
+            ended.pop(key, None)
+
+
+def leads() -> bool:
+    """Whether this thread's waits are the job's. Other threads and worker processes may be waiting for work."""
+    return not is_worker_process and native.is_main_thread()
+
+
+def announce_process(name: str = "", parent: int | None = None) -> None:
+    """A node with no holders, which a watcher finds moving whenever this process computes."""
+    global _own_node
+    _own_node = _native.Node("process", name, provable=False)
+    _own_node.detail = marks.mark(marks.SELF, parent or "")
+    _own_node.publish()
+
+
+def after_fork() -> None:
+    global is_worker_process
+    is_worker_process = True
+    forker = live.pop(get_ident(), None)
+    left_by_fork.update({party.id: party.name for party in live.values()})
+    idents_left_by_fork.update(live)
+    live.clear()
+    deaths.clear()
+    party = enter("MainThread")
+    party.end = forker.end if forker else None
+    announce_process(parent=os.getppid())
+
+
+def describe_error(error: BaseException) -> str:
+    """Like the last line of a traceback, but without calling the exception's own code."""
+    arguments = BaseException.__dict__["args"].__get__(error)
+    words = [str(each)[:100] for each in arguments[:2] if type(each) in (str, int)]
+    return f"{type(error).__name__}: {' '.join(words)}" if words else type(error).__name__
+
+
+def frames_of(error: BaseException) -> list[tuple[FrameType, int]]:
+    """With their lines, innermost first."""
+    frames = []
+    traceback = error.__traceback__
+    while traceback:
+        frames.append((traceback.tb_frame, traceback.tb_lineno))
+        traceback = traceback.tb_next
+    return frames[::-1]
+
+
+def site_among(frames: list[tuple[FrameType, int]]) -> int:
+    """The first of the user's, else the first of a package's."""
+    if not frames:
+        return 0
+    frame, line = min(frames, key=lambda each: (not is_users(each[0].f_code), is_standard(each[0].f_code)))
+    return _native.site(frame.f_code.co_filename, max(line or 0, 0), frame.f_code.co_name)
+
+
+def record_uncaught() -> None:
+    """At exit, the exception that ended the script. It is no `Death`, since that would change how waits are judged."""
+    global _uncaught
+    error = getattr(sys, "last_value", None)
+    if not isinstance(error, BaseException) or hasattr(sys, "ps1") or not (frames := frames_of(error)):
+        return
+    outermost = frames[-1][0]
+    # pytest and notebooks also leave there the exceptions that they catch.
+    if outermost.f_back is None and outermost.f_globals.get("__name__") in ("__main__", "runpy"):
+        _uncaught = _native.Node("uncaught", "", provable=False)
+        _uncaught.detail = describe_error(error)
+        native.place(_uncaught, site_among(frames))
+        _uncaught.publish()
+
+
+def record_exit_handlers() -> None:
+    """The threads have been joined, so whatever the main thread waits for from here on holds up the exit."""
+    global _exit_handlers
+    _exit_handlers = _native.Node("exit-handlers", "", provable=False)
+    _exit_handlers.publish()
+
+
+def may_record_crash() -> bool:
+    """For tasks, which may fail by the thousand."""
+    return time.monotonic() - _last_crash > _CRASH_EVERY
+
+
+def record_crash(name: str, error: BaseException | None, thread: int = 0) -> None:
+    global _last_crash
+    if error is None or sys.is_finalizing():
+        return
+    _last_crash = time.monotonic()
+    frames = frames_of(error)
+    death = Death(name, marks.mark(marks.DEATH, f"died of {describe_error(error)}"), site_among(frames), thread)
+    death.reach = within_reach(frame for frame, _ in frames[:32] if not is_standard(frame.f_code))

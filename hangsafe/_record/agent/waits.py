@@ -1,0 +1,218 @@
+"""Says what a blocked thread waits for. The native side asks once a lock has kept it for 20 ms.
+
+Nearly every wait of the standard library ends in a lock, so the frames above that lock tell which wait it is.
+"""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import _thread
+import sys
+import time
+
+from hangsafe import _native
+from hangsafe._base import marks
+from hangsafe._native import agent as native
+from hangsafe._record.agent import parties
+from hangsafe._record.agent.enders import Awaited, awaited, threads_reaching
+from hangsafe._record.agent.references import name_of
+from hangsafe._record.agent.wrapping import guarded, is_standard, without_agent
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from types import FrameType
+    from typing import Any
+
+    # A wait to show, and what keeps its edges up to date.
+    Plan = tuple[_native.Wait, Callable[[], object] | None]
+
+# By module and function. A describer gets that function's frame and variables; the outermost one is asked first.
+DESCRIBERS: dict[tuple[str, str], Callable[[Blocked, dict[str, Any]], Plan | None]] = {}
+
+# These block on a lock that guards nothing. The wrappers around them record the wait.
+_NOT_MUTEXES = {("threading", "_wait_for_tstate_lock"), ("threading", "_shutdown")}
+
+
+class Blocked:
+    def __init__(self, primitive: object, timeout: float | None, frame: FrameType) -> None:
+        self.primitive = primitive
+        self.timeout = timeout
+        self.frame = frame
+
+    def wait(self, kind: str, nodes: list[_native.Node], **options: Any) -> _native.Wait:
+        return _native.Wait(kind, nodes, timeout=self.timeout, **{"idle": not parties.leads(), **options})
+
+    def for_anyone(self, kind: str, thing: object, lock: object, state: str = "", remark: str = "") -> Plan:
+        """A wait that any thread could end."""
+        known = awaited(thing, f"{kind}{state}", lambda: name_of(thing, self.frame))
+        return self.refreshed(kind, known, lambda: known.look_for_enders(lock, remark))
+
+    def refreshed(self, kind: str, known: Awaited, refresh: Callable[[], object]) -> Plan:
+        if known.is_due():
+            refresh()
+        return self.wait(kind, [known.node]), refresh
+
+
+def describe(primitive: object, timeout: float | None) -> Plan | None:
+    try:
+        plan = guarded(_describe, primitive, timeout, sys._getframe(0).f_back)
+    except BaseException as error:
+        error.__traceback__ = without_agent(error.__traceback__)
+        raise
+    if plan is None or plan[1] is None:
+        return plan
+    wait, refresh = plan
+
+    def refresh_unseen() -> None:
+        try:
+            guarded(refresh)
+        except BaseException as error:
+            error.__traceback__ = without_agent(error.__traceback__)
+            raise
+
+    return wait, refresh_unseen
+
+
+def _place(frame: FrameType) -> tuple[str, str]:
+    return frame.f_globals.get("__name__", ""), frame.f_code.co_name
+
+
+def _describe(primitive: object, timeout: float | None, frame: FrameType | None) -> Plan | None:
+    if frame is None or _place(frame) in _NOT_MUTEXES:
+        return None
+    blocked = Blocked(primitive, timeout, frame)
+    if type(primitive).__name__ == "SemLock":
+        describer = DESCRIBERS.get(("_multiprocessing", "acquire"))
+        return describer(blocked, {}) if describer else None
+    if _place(frame)[0].endswith(("importlib._bootstrap", "_frozen_importlib")):
+        return _import(blocked, native.variables_of(frame).get("self"))
+    is_condition = _place(frame) == ("threading", "wait") and native.variables_of(frame).get("waiter") is primitive
+    if not is_condition and not hasattr(type(primitive), "get_nowait"):
+        return mutex(blocked, primitive)
+    if native.is_waiting():  # Whoever recorded that wait knows more.
+        return None
+
+    callers: list[FrameType] = []
+    caller: FrameType | None = frame
+    while caller and is_standard(caller.f_code) and len(callers) < 6:
+        callers.append(caller)
+        caller = caller.f_back
+    for caller in reversed(callers):
+        describer = DESCRIBERS.get(_place(caller))
+        if describer and (plan := describer(blocked, native.variables_of(caller))):
+            return plan
+    return blocked.for_anyone("queue", primitive, None)
+
+
+def mutex(blocked: Blocked, lock: object) -> Plan:
+    node = native.node_of_lock(lock)
+    if not node.name:
+        node.name = _lock_name(lock, blocked.frame)
+    holder = native.facts_of_lock(lock)[0]
+    if holder in parties.left_by_fork:
+        node.detail = marks.mark(marks.FORKED, parties.left_by_fork[holder])
+    elif native.is_held_since_before_fork(lock):
+        node.detail = marks.mark(marks.INHERITED)
+    else:
+        node.detail = marks.mark(marks.LOCK, parties.ended.get(holder, ""))
+    waiter = _native.thread_id()
+
+    if node.provable:
+        return blocked.wait("lock", [node], idle=False), None
+    releasers = awaited(lock, "releasers", str, marks.mark(marks.RELEASERS))
+
+    def refresh() -> None:
+        facts = native.facts_of_lock(lock)
+        others = threads_reaching(id(lock)).union(facts[3]) - {waiter, facts[0]}
+        releasers.point_to(sorted(others - parties.ended.keys() - parties.left_by_fork.keys()))
+        releasers.searched_at = time.monotonic()
+        if not node.provable and _only_holder_can_release(waiter, others, *facts[:3]):
+            node.provable = facts == native.facts_of_lock(lock)
+
+    if releasers.is_due():
+        refresh()
+    # The watcher takes the second target out again: it only asks whether those threads are moving.
+    return blocked.wait("lock", [node, releasers.node], idle=False), refresh
+
+
+def _lock_name(lock: object, frame: FrameType) -> str:
+    """The lock inside a Condition goes by the Condition's name."""
+    owner = native.variables_of(frame).get("self") if _place(frame)[0] == "threading" else None
+    return (owner is not None and name_of(owner, frame)) or name_of(lock, frame)
+
+
+def _only_holder_can_release(waiter: int, others: set[int], holder: int, code: Any, is_signal: bool) -> bool:
+    """For a lock taken by a bare acquire(), which another thread or a signal handler may be meant to release."""
+    if not holder or is_signal or _has_signal_handlers():
+        return False
+    if len(native.current_frames()) == 1:
+        return not _thread._count()
+    takes_turns = holder != waiter and holder not in parties.ended and code is not None and "release" in code.co_names
+    return takes_turns and not any(party.id in others and not party.joining for party in parties.live.copy().values())
+
+
+def _has_signal_handlers() -> bool:
+    handlers = (_signal.getsignal(number) for number in range(1, 32))
+    return any(callable(handler) and handler is not _signal.default_int_handler for handler in handlers)
+
+
+def _import(blocked: Blocked, module_lock: Any) -> Plan | None:
+    if getattr(module_lock, "wakeup", None) is not blocked.primitive:
+        return None
+    node = _native.Node("import", str(module_lock.name), provable=False)
+    if owner := parties.live.get(module_lock.owner):
+        node.hold(owner.id, 0)
+        node.provable = True
+    elif module_lock.owner in parties.idents_left_by_fork:
+        left = parties.idents_left_by_fork[module_lock.owner]
+        node.detail = marks.mark(marks.FORKED, left.name)
+        node.hold(left.id, 0)
+        node.provable = True
+    # Had the import just ended, its release would have come too early to wake this wait.
+    node.provable = node.provable and module_lock.wakeup.locked() and module_lock.owner is not None
+    return blocked.wait("import", [node], idle=False), None
+
+
+def _is_a(thing: object, name: str) -> bool:
+    return any(kind.__name__ == name and kind.__module__ == "threading" for kind in type(thing).__mro__)
+
+
+def _threading_wait(blocked: Blocked, variables: dict[str, Any]) -> Plan:
+    thing: Any = variables["self"]
+    if _is_a(thing, "Barrier"):
+        arrived = f"{thing._count} of its {thing._parties} parties have arrived"
+        return blocked.for_anyone("barrier", thing, thing._cond._lock, remark=arrived)
+    if _is_a(thing, "Event"):
+        return blocked.for_anyone("event", thing, thing._cond._lock)
+    return blocked.for_anyone("condition", thing, thing._lock)
+
+
+def _semaphore(blocked: Blocked, variables: dict[str, Any]) -> Plan:
+    return blocked.for_anyone("semaphore", variables["self"], variables["self"]._cond._lock)
+
+
+def bare_future(blocked: Blocked, variables: dict[str, Any]) -> Plan:
+    """One that no executor made. `futures` takes over once an executor's module is imported."""
+    return blocked.for_anyone("future", variables["self"], variables["self"]._condition._lock)
+
+
+def _queue(state: str) -> Callable[[Blocked, dict[str, Any]], Plan | None]:
+    def describe_queue(blocked: Blocked, variables: dict[str, Any]) -> Plan:
+        queue = variables["self"]
+        return blocked.for_anyone("queue", queue, getattr(queue, "mutex", None), state)
+
+    return describe_queue
+
+
+DESCRIBERS.update(
+    {
+        ("threading", "wait"): _threading_wait,
+        ("threading", "acquire"): _semaphore,
+        ("concurrent.futures._base", "result"): bare_future,
+        ("concurrent.futures._base", "exception"): bare_future,
+        ("queue", "get"): _queue(""),
+        ("queue", "put"): _queue("-room"),
+        ("queue", "join"): _queue("-tasks"),
+    }
+)

@@ -1,0 +1,1 @@
+"""Where facts come from: journals, /proc, py-spy and other hosts."""

@@ -1,0 +1,1 @@
+"""Follows a job: facts go in, and its incidents and state come out."""

@@ -1,0 +1,1 @@
+"""Acts on verdicts: stacks, report files, kills and restarts."""

@@ -1,0 +1,219 @@
+"""Finds the host's jobs through their journals, and takes charge of those that have no other watcher."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Hashable
+from dataclasses import dataclass
+from pathlib import Path
+
+from hangsafe._base.settings import Settings
+from hangsafe._diagnosis.report import Report
+from hangsafe._diagnosis.timeline import graph_of, waits_in
+
+from ..console import say
+from ..evidence.folders import Folder, Folders
+from ..evidence.jobs import Job
+from ..evidence.journals import KEEP_DEAD_S, Journal, has_owner, remove_journal, shown, unlink
+from ..evidence.launchers import job_key, name_of
+from ..evidence.locks import is_locked, try_lock
+from ..evidence.owners import may_inspect
+from ..evidence.procfs import Process
+from ..evidence.run_folder import LOCK_NAME, SHARED_PREFIX, remove_if_abandoned
+from ..evidence.trees import ancestors, settings_for, with_descendants
+from . import report_files
+from .incidents import NOTICE_SUFFIX
+
+_SUFFIX = ".journal"
+_CLAIM_EVERY_S = 2.0
+_SWEEP_EVERY_S = 30.0
+
+
+@dataclass
+class _Member:
+    folder: Folder
+    process: Process | None
+    lock: int | None = None
+
+    def unlock(self) -> None:
+        if self.lock is not None:
+            os.close(self.lock)
+            self.lock = None
+
+
+class _Group:
+    """One job's journals."""
+
+    def __init__(self, journal: Journal, settings: Settings, chosen: dict[str, str]) -> None:
+        self.members: dict[Path, _Member] = {}
+        process = journal.process or Process(0, 0)
+        command = process.command()
+        variables = process.variables() if command else {}
+        name = name_of(command or _script_in(journal), variables)
+        self.job = Job(name, process, lambda: list(self.members), self._processes, command, variables)
+        self.job.settings = settings_for(variables, settings, chosen)
+        self.job.owned, self.job.discovered, self.job.uid = False, True, journal.status["uid"]
+
+    def claim(self) -> None:
+        """All of the job's locks or none, so that whoever has the rest can have those too."""
+        members = self.members.values()
+        # A process that cannot be seen from here is better served by its own reporter.
+        free = all(member.process for member in members) and not any(
+            folder.parent and is_locked(folder.path / LOCK_NAME) for folder in {member.folder for member in members}
+        )
+        self.job.owned = free and all(self._lock(path, member) for path, member in self.members.items())
+        if not self.job.owned:
+            for member in members:
+                member.unlock()
+
+    def _lock(self, path: Path, member: _Member) -> bool:
+        if member.lock is None and os.path.lexists(path):
+            with contextlib.suppress(OSError):
+                member.lock = try_lock(Path(f"{path}.lock"), self.job.uid, attempts=5 if self.job.owned else 1)
+        return member.lock is not None
+
+    def _processes(self) -> list[Process]:
+        roots = [member.process for member in list(self.members.values()) if member.process]
+        return [process for process in with_descendants(roots) if may_inspect(self.job.uid, process)]
+
+
+class Discovery:
+    """`chosen` are the variables in which the watcher overrules jobs. One that is `passive` changes no file."""
+
+    def __init__(self, settings: Settings, chosen: dict[str, str], passive: bool = False) -> None:
+        self.notices: list[tuple[Report, int]] = []  # other watchers' reports with their owners, for the caller to take
+        self.unreadable: set[Path] = set()
+        self._settings = settings
+        self._chosen = chosen
+        self._passive = passive
+        self._folders = Folders(settings.journal_dir)
+        self._groups: dict[Hashable, _Group] = {}
+        self._key_of_path: dict[Path, Hashable] = {}
+        self._key_of_process: dict[Process, Hashable] = {}
+        self._dead_since: dict[Path, float] = {}
+        self._next_claim = self._next_sweep = 0.0
+
+    def jobs(self) -> list[Job]:
+        grown = set()
+        for folder, added, removed in self._folders.changes():
+            for name in removed:
+                if name.endswith(_SUFFIX):
+                    self._forget(folder.path / name)
+            # Parents first, so that a child finds its parent's job.
+            for name in sorted(added, key=_start_ticks):
+                if name.endswith(_SUFFIX):
+                    grown.add(self._adopt(folder, folder.path / name))
+                elif name.endswith(NOTICE_SUFFIX) and not self._passive:
+                    self._read_notice(folder, folder.path / name)
+                elif ".incident-" in name:
+                    self._touch(folder.path / name.partition(".incident-")[0])
+        if not self._passive:
+            self._keep_house(grown)
+        return [group.job for group in self._groups.values()]
+
+    def _keep_house(self, grown: set[Hashable]) -> None:
+        now = time.monotonic()
+        for top in self._folders.tops.values():
+            top.claim()
+        if now > self._next_claim:
+            self._next_claim = now + _CLAIM_EVERY_S
+            grown |= {key for key, group in self._groups.items() if not group.job.owned}
+        for key in grown & self._groups.keys():
+            self._groups[key].claim()
+        if now > self._next_sweep:
+            self._next_sweep = now + _SWEEP_EVERY_S
+            self._sweep()
+
+    def _adopt(self, folder: Folder, path: Path) -> Hashable:
+        try:
+            if not folder.admits(path.lstat().st_uid):
+                return None
+            journal = Journal(path, trusted=False)
+            key = self._key_for(folder, journal)
+            group = self._groups.get(key) or _Group(journal, self._settings, self._chosen)
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError) as error:
+            self.unreadable.add(path)
+            if not self._passive:
+                say(f"a process is not watched, because its journal cannot be read: {shown(path, error)}")
+            return None
+        self._groups[key], self._key_of_path[path] = group, key
+        group.members[path] = _Member(folder, journal.process)
+        group.job.changed = True
+        group.job.ranks = folder.name.startswith(SHARED_PREFIX) or key[0] == "ranks"
+        if journal.process:
+            self._key_of_process[journal.process] = key
+        return key
+
+    def _key_for(self, folder: Folder, journal: Journal) -> tuple[str, int, Hashable]:
+        uid, process = journal.status["uid"], journal.process and journal.process.now()
+        if folder.parent:
+            return "run", uid, folder
+        if process:
+            for ancestor in ancestors(process):
+                key = self._key_of_process.get(ancestor)
+                if isinstance(key, tuple) and key[0] != "run" and key[1] == uid:
+                    return key
+            if launch := job_key(process.variables(), process.pid):
+                return "ranks", uid, (launch, journal.status["pid_namespace"])
+        return "process", uid, journal.path
+
+    def _forget(self, path: Path) -> None:
+        self.unreadable.discard(path)
+        self._dead_since.pop(path, None)
+        if (key := self._key_of_path.pop(path, None)) is None:
+            return
+        group = self._groups[key]
+        member = group.members.pop(path)
+        if member.lock is not None:
+            unlink(Path(f"{path}.lock"))
+        member.unlock()
+        if member.process:
+            self._key_of_process.pop(member.process, None)
+        group.job.changed = True
+        if not group.members:
+            del self._groups[key]
+
+    def _touch(self, path: Path) -> None:
+        if path in self._key_of_path:
+            self._groups[self._key_of_path[path]].job.changed = True
+
+    def _read_notice(self, folder: Folder, path: Path) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            report, uid = report_files.read_untrusted(path)
+            if folder.admits(uid):
+                self.notices.append((report, uid))
+        unlink(path)
+
+    def _sweep(self) -> None:
+        """What no job's watcher will remove: dead processes' journals that cannot be read or have no watcher."""
+        unowned = [path for path, key in self._key_of_path.items() if not self._groups[key].job.owned]
+        for path in [*self.unreadable, *unowned]:
+            with contextlib.suppress(OSError):
+                if not has_owner(path) and not is_locked(Path(f"{path}.lock")) and self._has_been_dead(path):
+                    remove_journal(path)
+        for top in self._folders.tops.values():
+            for folder in top.walk():
+                if folder.parent and not any(name.endswith(_SUFFIX) for name in folder.names):
+                    remove_if_abandoned(folder.path, folder.parent.path / folder.name)
+
+    def _has_been_dead(self, path: Path) -> bool:
+        """For long enough, by sweeps. A `hangsafe run` that lives clears away its own."""
+        if is_locked(path.parent / LOCK_NAME):
+            return False
+        now = time.monotonic()
+        return now - self._dead_since.setdefault(path, now) >= KEEP_DEAD_S
+
+
+def _start_ticks(name: str) -> tuple[int, str]:
+    ticks = name.partition("-")[2].partition("-")[0]
+    return int(ticks) if ticks.isdecimal() else 0, name
+
+
+def _script_in(journal: Journal) -> list[str]:
+    """Stands in for the command of a process that has ended or cannot be seen."""
+    sites = [site for each in waits_in(graph_of(journal.reader.snapshot())) if (site := each.node.site)]
+    return [site.file for site in sites if site.is_users][:1]
