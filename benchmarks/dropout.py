@@ -11,7 +11,7 @@ import torch
 from contenders import Runner, seconds_for
 
 import hangsafe as hs
-from hangsafe.backends.cuda import libraries
+from hangsafe._device.cuda import libraries
 
 SHAPE = (128, 64, 128, 128)
 BYTES = 256 << 20

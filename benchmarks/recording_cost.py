@@ -15,9 +15,9 @@ from typing import Any
 
 import contenders
 
-from hangsafe import backends
-from hangsafe.backends.cuda import stream
-from hangsafe.backends.cuda.stream import Submission
+from hangsafe._device import backends
+from hangsafe._device.cuda import stream
+from hangsafe._device.cuda.stream import Submission
 
 
 class Unrecorded(Submission):

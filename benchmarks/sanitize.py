@@ -16,7 +16,7 @@ import cupy
 
 import hangsafe as hs
 from hangsafe import nn, optim
-from hangsafe.backends.cuda import compiler, cudnn_plans, kernel, memory
+from hangsafe._device.cuda import compiler, cudnn_plans, kernel, memory
 from hangsafe.nn import functional as F
 
 launched: set[str] = set()

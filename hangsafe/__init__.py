@@ -10,24 +10,26 @@ from hangsafe._base import moved as _moved
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from hangsafe import amp, autograd, cuda, data, dist, engine, metrics, models, nn, optim
+    from hangsafe import amp, autograd, backends, cuda, data, dist, engine, metrics, models, nn, optim
+    from hangsafe._base.capturing import CaptureError
+    from hangsafe._device.backends import device, manual_seed
+    from hangsafe._device.dtypes import DType as dtype
+    from hangsafe._device.dtypes import bfloat16, float16, float32, float64, int8, int16, int32, int64, uint8
+    from hangsafe._device.dtypes import bool_ as bool
+    from hangsafe._device.dtypes import float16 as half
+    from hangsafe._device.dtypes import float32 as float
+    from hangsafe._device.dtypes import float64 as double
+    from hangsafe._device.dtypes import int32 as int
+    from hangsafe._device.dtypes import int64 as long
+    from hangsafe._progress_bar import progress
     from hangsafe._record.agent import watch
     from hangsafe._record.runtime import expect_wait
-    from hangsafe.autocasting import autocast
-    from hangsafe.autograd.modes import enable_grad, is_grad_enabled, no_grad, set_grad_enabled
-    from hangsafe.backends import device, manual_seed
-    from hangsafe.capturing import capture
-    from hangsafe.dtypes import DType as dtype
-    from hangsafe.dtypes import bfloat16, float16, float32, float64, int8, int16, int32, int64, uint8
-    from hangsafe.dtypes import bool_ as bool
-    from hangsafe.dtypes import float16 as half
-    from hangsafe.dtypes import float32 as float
-    from hangsafe.dtypes import float64 as double
-    from hangsafe.dtypes import int32 as int
-    from hangsafe.dtypes import int64 as long
-    from hangsafe.errors import DeadlockError
-    from hangsafe.ops.activations import log_softmax, relu, softmax
-    from hangsafe.ops.arithmetic import (
+    from hangsafe._saving import Checkpoints, load, save
+    from hangsafe._tensor.autocasting import autocast
+    from hangsafe._tensor.capture import capture
+    from hangsafe._tensor.modes import enable_grad, is_grad_enabled, no_grad, set_grad_enabled
+    from hangsafe._tensor.ops.activations import log_softmax, relu, softmax
+    from hangsafe._tensor.ops.arithmetic import (
         add,
         allclose,
         clamp,
@@ -49,8 +51,8 @@ if TYPE_CHECKING:
         sub,
         where,
     )
-    from hangsafe.ops.convert import channels_last, clone, contiguous_format, preserve_format
-    from hangsafe.ops.creation import (
+    from hangsafe._tensor.ops.convert import channels_last, clone, contiguous_format, preserve_format
+    from hangsafe._tensor.ops.creation import (
         arange,
         as_tensor,
         empty,
@@ -70,7 +72,7 @@ if TYPE_CHECKING:
         zeros,
         zeros_like,
     )
-    from hangsafe.ops.functions import (
+    from hangsafe._tensor.ops.functions import (
         abs,
         ceil,
         cos,
@@ -91,11 +93,26 @@ if TYPE_CHECKING:
         sqrt,
         tanh,
     )
-    from hangsafe.ops.indexing import gather, index_select
-    from hangsafe.ops.interop import from_dlpack
-    from hangsafe.ops.products import matmul
-    from hangsafe.ops.reductions import all, amax, amin, any, argmax, argmin, max, mean, min, norm, std, sum, topk, var
-    from hangsafe.ops.shapes import (
+    from hangsafe._tensor.ops.indexing import gather, index_select
+    from hangsafe._tensor.ops.interop import from_dlpack
+    from hangsafe._tensor.ops.products import matmul
+    from hangsafe._tensor.ops.reductions import (
+        all,
+        amax,
+        amin,
+        any,
+        argmax,
+        argmin,
+        max,
+        mean,
+        min,
+        norm,
+        std,
+        sum,
+        topk,
+        var,
+    )
+    from hangsafe._tensor.ops.shapes import (
         cat,
         chunk,
         flatten,
@@ -110,42 +127,42 @@ if TYPE_CHECKING:
         unbind,
         unsqueeze,
     )
-    from hangsafe.progress_bar import progress
-    from hangsafe.recording import CaptureError
-    from hangsafe.saving import Checkpoints, load, save
-    from hangsafe.tensors import Tensor
+    from hangsafe._tensor.tensor import Tensor
+    from hangsafe.errors import DeadlockError
 
-_MODULES = ("amp", "autograd", "cuda", "data", "dist", "engine", "metrics", "models", "nn", "optim")
+_MODULES = ("amp", "autograd", "backends", "cuda", "data", "dist", "engine", "metrics", "models", "nn", "optim")
 _NAMES = {
     "_record.agent": "watch",
-    "autocasting": "autocast",
-    "autograd.modes": "enable_grad is_grad_enabled no_grad set_grad_enabled",
-    "backends": "device manual_seed",
-    "capturing": "capture",
-    "dtypes": "bfloat16 float16 float32 float64 int8 int16 int32 int64 uint8",
+    "_tensor.autocasting": "autocast",
+    "_tensor.modes": "enable_grad is_grad_enabled no_grad set_grad_enabled",
+    "_device.backends": "device manual_seed",
+    "_tensor.capture": "capture",
+    "_device.dtypes": "bfloat16 float16 float32 float64 int8 int16 int32 int64 uint8",
     "errors": "DeadlockError",
-    "ops.activations": "log_softmax relu softmax",
-    "ops.arithmetic": (
+    "_tensor.ops.activations": "log_softmax relu softmax",
+    "_tensor.ops.arithmetic": (
         "add allclose clamp div eq equal ge gt isclose le lt maximum minimum mul ne pow remainder square sub where"
     ),
-    "ops.convert": "channels_last clone contiguous_format preserve_format",
-    "ops.creation": (
+    "_tensor.ops.convert": "channels_last clone contiguous_format preserve_format",
+    "_tensor.ops.creation": (
         "arange as_tensor empty empty_like from_numpy full full_like ones ones_like rand rand_like "
         "randint randn randn_like randperm tensor zeros zeros_like"
     ),
-    "ops.functions": (
+    "_tensor.ops.functions": (
         "abs ceil cos exp floor isfinite isinf isnan log log1p neg reciprocal round rsqrt sigmoid sign sin sqrt tanh"
     ),
-    "ops.indexing": "gather index_select",
-    "ops.interop": "from_dlpack",
-    "ops.products": "matmul",
-    "ops.reductions": "all amax amin any argmax argmin max mean min norm std sum topk var",
-    "ops.shapes": "cat chunk flatten flip narrow permute reshape split squeeze stack transpose unbind unsqueeze",
-    "progress_bar": "progress",
-    "recording": "CaptureError",
+    "_tensor.ops.indexing": "gather index_select",
+    "_tensor.ops.interop": "from_dlpack",
+    "_tensor.ops.products": "matmul",
+    "_tensor.ops.reductions": "all amax amin any argmax argmin max mean min norm std sum topk var",
+    "_tensor.ops.shapes": (
+        "cat chunk flatten flip narrow permute reshape split squeeze stack transpose unbind unsqueeze"
+    ),
+    "_progress_bar": "progress",
+    "_base.capturing": "CaptureError",
     "_record.runtime": "expect_wait",
-    "saving": "Checkpoints load save",
-    "tensors": "Tensor",
+    "_saving": "Checkpoints load save",
+    "_tensor.tensor": "Tensor",
 }
 _OTHER_TYPE_NAMES = {
     "bool": "bool_",
@@ -157,7 +174,7 @@ _OTHER_TYPE_NAMES = {
     "dtype": "DType",
 }
 _HOMES = {name: (module, name) for module, names in _NAMES.items() for name in names.split()}
-_HOMES |= {name: ("dtypes", original) for name, original in _OTHER_TYPE_NAMES.items()}
+_HOMES |= {name: ("_device.dtypes", original) for name, original in _OTHER_TYPE_NAMES.items()}
 
 
 def __dir__() -> list[str]:

@@ -7,14 +7,15 @@ from collections.abc import Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from hangsafe import dtypes, recording
-from hangsafe.array import Array
-from hangsafe.autocasting import autocast
-from hangsafe.backends.interface import Backend, Scalar
-from hangsafe.checks import keywords, option
+from hangsafe._base import capturing
+from hangsafe._base.checks import keywords, option
+from hangsafe._device import dtypes
+from hangsafe._device.array import Array
+from hangsafe._device.interface import Backend, Scalar
+from hangsafe._tensor.autocasting import autocast
+from hangsafe._tensor.tensor import Tensor
 from hangsafe.optim.fused import FusedOptimizer
 from hangsafe.optim.optimizer import Optimizer
-from hangsafe.tensors import Tensor
 
 __all__ = ["autocast", "GradScaler"]
 
@@ -48,12 +49,12 @@ class _Progress:
 
     @property
     def stage(self) -> str:
-        recording.depends_on(self, "_stage")  # a captured step may hold only a part of the cycle
+        capturing.depends_on(self, "_stage")  # a captured step may hold only a part of the cycle
         return self._stage
 
     @stage.setter
     def stage(self, stage: str) -> None:
-        recording.assign(self, "_stage", stage)
+        capturing.assign(self, "_stage", stage)
 
 
 class GradScaler:
@@ -147,7 +148,7 @@ class GradScaler:
             overflow = used[0].overflow
             for progress in used[1:]:
                 overflow = counters.compute("maximum", overflow, progress.overflow)
-            recording.depends_on(self, "_policy")
+            capturing.depends_on(self, "_policy")
             counters.advance(overflow, *self._policy)
         for progress in used:
             progress.stage = "ready"

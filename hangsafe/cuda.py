@@ -6,16 +6,16 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, cast
 
-from hangsafe import backends
-from hangsafe.backends.cuda import driver, libraries
-from hangsafe.backends.cuda.driver import CudaError
-from hangsafe.backends.cuda.memory import OutOfMemoryError
-from hangsafe.checks import keywords
-from hangsafe.tensors import Tensor
+from hangsafe._base.checks import keywords
+from hangsafe._device import backends
+from hangsafe._device.cuda import driver, libraries
+from hangsafe._device.cuda.driver import CudaError
+from hangsafe._device.cuda.memory import OutOfMemoryError
+from hangsafe._tensor.tensor import Tensor
 
 if TYPE_CHECKING:
-    from hangsafe.backends.cuda.backend import CudaBackend
-    from hangsafe.backends.interface import Backend
+    from hangsafe._device.cuda.backend import CudaBackend
+    from hangsafe._device.interface import Backend
 
 __all__ = [
     "CudaError",
@@ -69,7 +69,7 @@ def op(
     name: str, reads: Sequence[Tensor] = (), writes: Sequence[Tensor] = (), device: Any = None
 ) -> AbstractContextManager[list[Any]]:
     """Records the CuPy work inside a `with` block as one op, which gets `reads` and then `writes` as CuPy arrays."""
-    from hangsafe.backends.cuda import user_ops
+    from hangsafe._device.cuda import user_ops
 
     name, reads, writes = _checked_name("op", name), _listed("op", "reads", reads), _listed("op", "writes", writes)
     backend, arrays = _arrays_for("op", [*reads, *writes], device)
@@ -81,7 +81,7 @@ def callback(
     fn: Callable[[], object], reads: Sequence[Tensor] = (), name: str | None = None, device: Any = None
 ) -> None:
     """Runs `fn()` on the host once `reads` are computed and this thread's stream has got here. The stream waits."""
-    from hangsafe.backends.cuda import user_ops
+    from hangsafe._device.cuda import user_ops
 
     if not callable(fn):
         raise TypeError(f"hs.cuda.callback: fn must be callable, not {type(fn).__name__}")

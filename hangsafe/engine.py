@@ -15,8 +15,8 @@ import traceback
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn, Protocol
 
-from hangsafe import _native, recording
-from hangsafe._base import settings
+from hangsafe import _native
+from hangsafe._base import capturing, settings
 from hangsafe._record import runtime
 from hangsafe.errors import DeadlockError
 from hangsafe.sync import Barrier, Lock, Queue, QueueClosed, checked_timeout
@@ -95,7 +95,7 @@ def push(
     pool: Pool | None = None,
 ) -> None:
     """Run `fn()` on a worker, after the earlier ops that conflict with it. Of ready ops, a higher priority is first."""
-    recording.refuse("hs.engine.push")
+    capturing.refuse("hs.engine.push")
     _submit(_Task("push", fn, reads, writes, name), priority, pool)
 
 
@@ -109,7 +109,7 @@ def push_async(
     pool: Pool | None = None,
 ) -> None:
     """Like `push`, but it runs `fn(done)`, and the op lasts until any thread calls `done()` or `done(error)`."""
-    recording.refuse("hs.engine.push_async")
+    capturing.refuse("hs.engine.push_async")
     _submit(_Task("push_async", fn, reads, writes, name), priority, pool)
 
 

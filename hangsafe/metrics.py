@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 import hangsafe as hs
-from hangsafe import membership, recording
-from hangsafe.checks import keywords, type_name
-from hangsafe.tensors import Tensor
+from hangsafe._base import capturing, membership
+from hangsafe._base.checks import keywords, type_name
+from hangsafe._tensor.tensor import Tensor
 
 __all__ = ["Mean", "Accuracy", "MeanIoU"]
 
@@ -35,8 +35,8 @@ class _Metric:
 
     def _add(self, amounts: Tensor) -> None:
         device = amounts.device
-        recording.repeat(lambda: self._move_to(device))  # which runs it outside a captured step
-        recording.depends_on(self, "_sums")
+        capturing.repeat(lambda: self._move_to(device))  # which runs it outside a captured step
+        capturing.depends_on(self, "_sums")
         self._sums.add_(amounts.double())
 
     def _move_to(self, device: hs.device) -> None:

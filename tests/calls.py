@@ -3,8 +3,8 @@
 import contextlib
 from unittest import mock
 
-from hangsafe import backends
-from hangsafe.backends.interface import Backend
+from hangsafe._device import backends
+from hangsafe._device.interface import Backend
 
 _METHODS = [name for name, value in vars(Backend).items() if callable(value) and not name.startswith("_")]
 

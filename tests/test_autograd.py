@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import hangsafe as hs
-from hangsafe.autograd import modes
-from hangsafe.autograd.backward import after_backward
+from hangsafe._tensor import modes
+from hangsafe._tensor.backward import after_backward
 from hangsafe.nn import functional as F
 from tests.calls import backend_calls
 

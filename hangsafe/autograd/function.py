@@ -7,12 +7,12 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from hangsafe import compute, layout
-from hangsafe.aliasing import aliases_of, note_view
-from hangsafe.array import Array
-from hangsafe.autograd.graph import Edge, Node, edges_of
-from hangsafe.autograd.modes import no_grad
-from hangsafe.tensors import Tensor
+from hangsafe._device import compute, layout
+from hangsafe._device.array import Array
+from hangsafe._tensor.aliasing import aliases_of, note_view
+from hangsafe._tensor.graph import Edge, Node, edges_of
+from hangsafe._tensor.modes import no_grad
+from hangsafe._tensor.tensor import Tensor
 
 
 class Context:

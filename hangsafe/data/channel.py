@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hangsafe import layout, trees
+from hangsafe._base import trees
+from hangsafe._device import layout
 from hangsafe.data.collate import as_array, is_numeric
 
 _LENGTH = struct.Struct("Q")

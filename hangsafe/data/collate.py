@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from hangsafe.tensors import Tensor
+from hangsafe._tensor.tensor import Tensor
 
 
 def as_array(value: Any) -> Any:

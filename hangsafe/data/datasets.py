@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from hangsafe.checks import type_name
+from hangsafe._base.checks import type_name
 from hangsafe.data.collate import as_array
 
 Path = str | os.PathLike[str]

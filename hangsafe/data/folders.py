@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from hangsafe.checks import keywords
+from hangsafe._base.checks import keywords
 from hangsafe.data.datasets import Dataset, Path, Transform, check_transforms
 from hangsafe.data.images import EXTENSIONS, check_decoder, decode_image, read_file, read_mask
 

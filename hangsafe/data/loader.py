@@ -15,10 +15,11 @@ from typing import Any
 import numpy as np
 
 import hangsafe as hs
-from hangsafe import backends, membership, trees
-from hangsafe.backends import DeviceLike
-from hangsafe.backends.interface import Backend
-from hangsafe.checks import keywords
+from hangsafe._base import membership, trees
+from hangsafe._base.checks import keywords
+from hangsafe._device import backends
+from hangsafe._device.backends import DeviceLike
+from hangsafe._device.interface import Backend
 from hangsafe.data.collate import as_array, is_numeric
 from hangsafe.data.crew import Crew
 from hangsafe.data.loading import Plan, Recipe, is_stream

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from hangsafe import backends
+from hangsafe._device import backends
 
 
 class _Thread(threading.local):

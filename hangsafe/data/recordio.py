@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from hangsafe.checks import keywords
+from hangsafe._base.checks import keywords
 from hangsafe.data.datasets import Dataset, Path, Transform, check_transforms
 from hangsafe.data.images import check_decoder, decode_image, read_file
 

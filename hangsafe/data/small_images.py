@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from hangsafe.checks import keywords, type_name
+from hangsafe._base.checks import keywords, type_name
 from hangsafe.data.collate import channels_first
 from hangsafe.data.datasets import Dataset, Path, Transform, check_transforms
 from hangsafe.data.images import read_file

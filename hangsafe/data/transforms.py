@@ -15,12 +15,12 @@ import numpy as np
 from PIL import Image
 
 import hangsafe as hs
-from hangsafe import recording
-from hangsafe.checks import keywords, option, type_name
+from hangsafe._base import capturing
+from hangsafe._base.checks import keywords, option, type_name
+from hangsafe._tensor.tensor import Tensor
 from hangsafe.data import randomness
 from hangsafe.data.datasets import Transform, check_transforms
 from hangsafe.nn import functional as F
-from hangsafe.tensors import Tensor
 
 __all__ = [
     "Compose",
@@ -71,7 +71,7 @@ class _Geometric:
     def __call__(self, image: Any, mask: Any = None) -> Any:
         name = type(self).__name__
         if isinstance(image, Tensor):
-            recording.depends_on(self, *vars(self))
+            capturing.depends_on(self, *vars(self))
             if image.ndim != 4 or (mask is not None and mask.shape != image.shape[:1] + image.shape[2:]):
                 got = image.shape if mask is None else f"{image.shape} and {mask.shape}"
                 raise ValueError(f"{name}: got {got}, expected images (N, C, H, W) and any masks (N, H, W)")
@@ -311,7 +311,7 @@ class Normalize:
             raise ValueError(f"Normalize: got shape {image.shape}, expected (..., {len(self._mean)}, H, W)")
         if isinstance(image, Tensor):
             key = image.device, image.dtype is hs.uint8
-            recording.repeat(lambda: self._upload(key))  # which runs it outside a captured step
+            capturing.repeat(lambda: self._upload(key))  # which runs it outside a captured step
             scale, shift = self._on_devices[key]
             result = image.float() * scale + shift
         else:

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from hangsafe import compute
-from hangsafe.aliasing import check_writable
-from hangsafe.array import Array
-from hangsafe.checks import keywords, option, type_name
+from hangsafe._device import compute
+from hangsafe._tensor.aliasing import check_writable
+from hangsafe._device.array import Array
+from hangsafe._base.checks import keywords, option, type_name
 from hangsafe.dist import world
 from hangsafe.dist.calls import ReduceOp
 from hangsafe.dist.errors import DistError
-from hangsafe.tensors import Tensor
+from hangsafe._tensor.tensor import Tensor
 
 if TYPE_CHECKING:
     from hangsafe.nn.parallel import DistributedDataParallel

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 from hangsafe._base import settings
 
 if TYPE_CHECKING:
-    from hangsafe.array import Array
+    from hangsafe._device.array import Array
     from hangsafe.collectives import Group, Op, Site
-    from hangsafe.dtypes import DType
-    from hangsafe.layout import Shape
+    from hangsafe._device.dtypes import DType
+    from hangsafe._device.layout import Shape
 
 
 class ReduceOp(enum.Enum):

@@ -17,11 +17,12 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from hangsafe import _native, collectives, recording
-from hangsafe.backends.cuda import nccl
-from hangsafe.backends.cuda.backend import CudaBackend
-from hangsafe.backends.cuda.graph import Graph
-from hangsafe.backends.cuda.stream import Lane, Stream
+from hangsafe import _native, collectives
+from hangsafe._base import capturing
+from hangsafe._device.cuda import nccl
+from hangsafe._device.cuda.backend import CudaBackend
+from hangsafe._device.cuda.graph import Graph
+from hangsafe._device.cuda.stream import Lane, Stream
 from hangsafe.dist.calls import Call, Finish, grace_seconds
 from hangsafe.dist.errors import DistError
 from hangsafe.errors import DeadlockError
@@ -170,11 +171,11 @@ class Nccl:
 
     def _capture(self, graph: Graph, call: Call, source: Any, target: Any, overlaps: bool) -> Finish:
         if self._communicator is None:
-            recording.refuse("the first collective on a GPU", "make one before the step")
+            capturing.refuse("the first collective on a GPU", "make one before the step")
         gpu = graph.gpu
         if graph not in self._graphs:
             self._graphs[graph] = _Captured([], Lane(gpu.new_stream(urgent=True)))
-            recording.repeat(self._make_room)
+            capturing.repeat(self._make_room)
             graph.on_replay.append(functools.partial(self._replay, graph.outside, self._graphs[graph].calls))
         calls, lane = self._graphs[graph]
         calls.append((call, _native.user_site()))

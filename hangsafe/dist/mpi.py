@@ -24,8 +24,8 @@ import numpy as np
 
 from hangsafe import _native, collectives
 from hangsafe._base import settings
-from hangsafe.array import Array
-from hangsafe.backends.cpu.array import read, write
+from hangsafe._device.array import Array
+from hangsafe._device.cpu.array import read, write
 from hangsafe.dist.calls import Call, Finish, ReduceOp, grace_seconds
 from hangsafe.dist.errors import DistError, by_rank, flush_output
 

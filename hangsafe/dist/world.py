@@ -9,16 +9,18 @@ import sys
 import threading
 from typing import TYPE_CHECKING, Any, cast
 
-from hangsafe import backends, collectives, compute, dtypes, layout, recording
+from hangsafe._device import backends, compute, dtypes, layout
+from hangsafe import collectives
+from hangsafe._base import capturing
 from hangsafe._record import runtime
-from hangsafe.array import Array
+from hangsafe._device.array import Array
 from hangsafe.dist import launchers, mpi, rendezvous
 from hangsafe.dist.calls import Call, Finish, ReduceOp, Transport
 from hangsafe.dist.errors import DistError, by_rank, flush_output
-from hangsafe.dtypes import DType
+from hangsafe._device.dtypes import DType
 
 if TYPE_CHECKING:
-    from hangsafe.backends.interface import Backend
+    from hangsafe._device.interface import Backend
     from hangsafe.dist.gpu import Nccl
 
 _BOOL_OPS = {ReduceOp.SUM: ReduceOp.MAX, ReduceOp.PRODUCT: ReduceOp.MIN}
@@ -106,7 +108,7 @@ class World:
         return out
 
     def barrier(self) -> None:
-        recording.refuse("hs.dist.barrier()")
+        capturing.refuse("hs.dist.barrier()")
         self._check()
         if self._mpi is not None:
             self._mpi.barrier()
@@ -142,7 +144,7 @@ class World:
 
     def _transport(self, call: Call, backend: Backend) -> Transport:
         if backend.type == "cpu":
-            recording.refuse(f"{call.kind} of a CPU tensor")
+            capturing.refuse(f"{call.kind} of a CPU tensor")
             if self._mpi is None:
                 raise DistError(f"{call.kind} on the CPU needs MPI, {self._why_no_mpi()}")
             return self._mpi
@@ -193,7 +195,7 @@ class World:
 
 
 def _new_nccl_id() -> str:
-    from hangsafe.backends.cuda import libraries, nccl
+    from hangsafe._device.cuda import libraries, nccl
 
     try:
         libraries.driver()

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from hangsafe import nn
-from hangsafe.checks import keywords
-from hangsafe.tensors import Tensor
+from hangsafe._base.checks import keywords
+from hangsafe._tensor.tensor import Tensor
 
 
 def conv3x3(inputs: int, outputs: int, stride: int = 1, dilation: int = 1) -> nn.Conv2d:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import hangsafe as hs
 from hangsafe import nn
-from hangsafe.checks import keywords
+from hangsafe._base.checks import keywords
+from hangsafe._tensor.tensor import Tensor
 from hangsafe.models.resnet import Bottleneck, check_sizes, conv1x1, conv3x3, initialize, stage
 from hangsafe.nn import functional as F
-from hangsafe.tensors import Tensor
 
 _BINS = (1, 2, 3, 6)
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from hangsafe.checks import keywords, option
+from hangsafe._base.checks import keywords, option
+from hangsafe._tensor.tensor import Tensor
 from hangsafe.nn import functional as F
 from hangsafe.nn.module import Module
-from hangsafe.tensors import Tensor
 
 
 class _InPlace(Module):

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
 from typing import Any, TypeVar
 
-from hangsafe.checks import keywords
+from hangsafe._base.capturing import thread
+from hangsafe._base.checks import keywords
 from hangsafe.nn.module import Module
-from hangsafe.recording import thread
 
 L = TypeVar("L", bound="_Ordered")
 
@@ -15,8 +15,8 @@ L = TypeVar("L", bound="_Ordered")
 class _Container(Module):
     def _items(self) -> Mapping[str, Module]:
         # A step may index a container that belongs to no module that it calls.
-        if thread.recording is not None:
-            self._declare(thread.recording)
+        if thread.step is not None:
+            self._declare(thread.step)
         return self._modules
 
     def __len__(self) -> int:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from hangsafe.checks import keywords
-from hangsafe.ops import norm
-from hangsafe.ops.activations import (
+from hangsafe._base.checks import keywords
+from hangsafe._tensor.ops import norm
+from hangsafe._tensor.ops.activations import (
     dropout,
     dropout2d,
     elu,
@@ -21,12 +21,12 @@ from hangsafe.ops.activations import (
     softmax,
     softplus,
 )
-from hangsafe.ops.convolution import conv2d, pad
-from hangsafe.ops.functions import sigmoid, tanh
-from hangsafe.ops.losses import cross_entropy, mse_loss, nll_loss, one_hot
-from hangsafe.ops.pooling import adaptive_avg_pool2d, adaptive_max_pool2d, avg_pool2d, interpolate, max_pool2d
-from hangsafe.ops.products import linear
-from hangsafe.tensors import Tensor
+from hangsafe._tensor.ops.convolution import conv2d, pad
+from hangsafe._tensor.ops.functions import sigmoid, tanh
+from hangsafe._tensor.ops.losses import cross_entropy, mse_loss, nll_loss, one_hot
+from hangsafe._tensor.ops.pooling import adaptive_avg_pool2d, adaptive_max_pool2d, avg_pool2d, interpolate, max_pool2d
+from hangsafe._tensor.ops.products import linear
+from hangsafe._tensor.tensor import Tensor
 
 __all__ = [
     "adaptive_avg_pool2d",

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 import hangsafe as hs
-from hangsafe import dtypes
-from hangsafe.checks import keywords, option
-from hangsafe.tensors import Tensor
+from hangsafe._base.checks import keywords, option
+from hangsafe._device import dtypes
+from hangsafe._tensor.tensor import Tensor
 
 __all__ = [
     "calculate_gain",

@@ -7,13 +7,13 @@ from numbers import Integral
 from typing import Any
 
 import hangsafe as hs
-from hangsafe.checks import keywords, option
-from hangsafe.dtypes import DType
+from hangsafe._base.checks import keywords, option
+from hangsafe._device.dtypes import DType
+from hangsafe._tensor.tensor import Tensor
 from hangsafe.nn import functional as F
 from hangsafe.nn import init
 from hangsafe.nn.module import Module
 from hangsafe.nn.parameter import Parameter
-from hangsafe.tensors import Tensor
 
 Size2 = int | tuple[int, int]
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from hangsafe import dtypes, recording
-from hangsafe.checks import keywords
+from hangsafe._base import capturing
+from hangsafe._base.capturing import thread
+from hangsafe._base.checks import keywords
+from hangsafe._device import dtypes
+from hangsafe._tensor.ops.convert import parse_to, transfer
+from hangsafe._tensor.tensor import Tensor
 from hangsafe.nn import state
 from hangsafe.nn.parameter import Parameter, clear_gradient
-from hangsafe.ops.convert import parse_to, transfer
-from hangsafe.recording import thread
-from hangsafe.tensors import Tensor
 
 M = TypeVar("M", bound="Module")
 Hook = Callable[..., Any]
@@ -53,8 +54,8 @@ class Module:
         raise NotImplementedError(f"{type(self).__name__} was called, but it does not define forward()")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if thread.recording is not None:
-            self._declare(thread.recording)
+        if thread.step is not None:
+            self._declare(thread.step)
         if self._hooks or self._pre_hooks:
             return self._call_with_hooks(args, kwargs)
         return self.forward(*args, **kwargs)
@@ -71,11 +72,11 @@ class Module:
                 output = replaced
         return output
 
-    def _declare(self, step: recording.Recording) -> None:
+    def _declare(self, step: capturing.CapturedStep) -> None:
         """Tells a captured step what it depends on. Submodules count even if they are only indexed, never called."""
         if (id(self), "_settings") in step.guards:
             return
-        recording.depends_on(self, "training", "_settings")
+        capturing.depends_on(self, "training", "_settings")
         for child in self._modules.values():
             child._declare(step)
 
@@ -115,7 +116,7 @@ class Module:
         elif name in self._modules:
             self.__dict__["_modules"] = _without(self._modules, name)
         # What a step sets itself, such as a count of calls, would otherwise have it captured anew for ever.
-        if thread.recording is None:
+        if thread.step is None:
             self.__dict__["_settings"] = {**self._settings, name: value if _is_plain(value) else object()}
 
     def _check_new_name(self, caller: str, name: str, replaces: bool) -> None:
@@ -172,8 +173,8 @@ class Module:
         return True
 
     def _walk(self, prefix: str, seen: set[int] | None) -> Iterator[tuple[str, Module]]:
-        if thread.recording is not None:
-            self._declare(thread.recording)
+        if thread.step is not None:
+            self._declare(thread.step)
         if seen is not None:
             if id(self) in seen:
                 return
@@ -238,7 +239,7 @@ class Module:
     def train(self: M, mode: bool = True) -> M:
         if not isinstance(mode, bool):
             raise TypeError(f"train: got {mode!r}, expected True or False")
-        recording.assign(self, "training", mode)
+        capturing.assign(self, "training", mode)
         for child in self._modules.values():
             child.train(mode)
         return self

@@ -6,14 +6,14 @@ from collections.abc import Container
 from typing import Any, ClassVar
 
 import hangsafe as hs
-from hangsafe.checks import keywords
-from hangsafe.dtypes import DType, int64
+from hangsafe._base.checks import keywords
+from hangsafe._device.dtypes import DType, int64
+from hangsafe._tensor.ops.norm import Sharing, batch_norm
+from hangsafe._tensor.tensor import Tensor
 from hangsafe.nn import init
 from hangsafe.nn.layers import count
 from hangsafe.nn.module import Module
 from hangsafe.nn.parameter import Parameter
-from hangsafe.ops.norm import Sharing, batch_norm
-from hangsafe.tensors import Tensor
 
 
 class _BatchNorm(Module):

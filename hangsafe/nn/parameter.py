@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from hangsafe.tensors import Tensor
+from hangsafe._tensor.tensor import Tensor
 
 
 class Parameter(Tensor):

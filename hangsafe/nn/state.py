@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import hangsafe as hs
-from hangsafe.tensors import Tensor
+from hangsafe._tensor.tensor import Tensor
 
 
 class IncompatibleKeys(NamedTuple):

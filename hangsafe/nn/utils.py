@@ -6,10 +6,10 @@ import math
 from collections.abc import Iterable
 
 import hangsafe as hs
-from hangsafe.array import Array
-from hangsafe.backends.interface import Backend
-from hangsafe.checks import keywords
-from hangsafe.tensors import Tensor
+from hangsafe._base.checks import keywords
+from hangsafe._device.array import Array
+from hangsafe._device.interface import Backend
+from hangsafe._tensor.tensor import Tensor
 
 __all__ = ["clip_grad_norm_", "clip_grad_value_"]
 

@@ -6,14 +6,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
 import hangsafe as hs
-from hangsafe import dtypes, recording
+from hangsafe._base import capturing
+from hangsafe._base.checks import keywords
+from hangsafe._device import dtypes
+from hangsafe._device.array import Array
+from hangsafe._device.interface import Backend, Update
+from hangsafe._device.layout import dense_like
 from hangsafe._record import runtime
-from hangsafe.array import Array
-from hangsafe.backends.interface import Backend, Update
-from hangsafe.checks import keywords
-from hangsafe.layout import dense_like
+from hangsafe._tensor.tensor import Tensor
 from hangsafe.optim.optimizer import Optimizer, Params, state_for
-from hangsafe.tensors import Tensor
 
 _ROW = 8  # options per group, as `Backend.optimize` reads them
 
@@ -68,8 +69,8 @@ class FusedOptimizer(Optimizer, fused=True):
             backend.mirror(self._read_options, options)
             backend.optimize(self._rule, updates, options, self._skip)
         # Declared once the state exists, so that the next call finds it as this one left it.
-        recording.depends_on(self, "_structure", "_state_in_use")
-        recording.repeat(runtime.count_step)
+        capturing.depends_on(self, "_structure", "_state_in_use")
+        capturing.repeat(runtime.count_step)
         return loss
 
     def _read_options(self) -> list[float]:

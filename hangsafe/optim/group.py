@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from numbers import Real
 from typing import Any
 
-from hangsafe import recording
+from hangsafe._base import capturing
 
 Check = tuple[Callable[[Any], bool], str]  # whether a value is valid, and what is expected
 
@@ -42,7 +42,7 @@ class ParamGroup(dict[str, Any]):
         super().__init__(values)
 
     def __setitem__(self, key: str, value: Any) -> None:
-        recording.refuse(
+        capturing.refuse(
             f"Setting the optimizer's {key!r}", "set it between calls of the step, and each replay will use it"
         )
         self._check(key, value)

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Mapping
 from numbers import Real
 from typing import Any
 
-from hangsafe import recording
-from hangsafe.checks import keywords, type_name
+from hangsafe._base import capturing
+from hangsafe._base.checks import keywords, type_name
 from hangsafe.optim.optimizer import Optimizer
 
 __all__ = ["LRScheduler", "StepLR", "MultiStepLR", "CosineAnnealingLR", "PolynomialLR", "LambdaLR"]
@@ -32,7 +32,7 @@ class LRScheduler:
 
     def step(self) -> None:
         """Call it after `optimizer.step()`, inside a captured step or outside."""
-        recording.repeat(self._advance)
+        capturing.repeat(self._advance)
 
     def get_last_lr(self) -> list[float]:
         return [group["lr"] for group in self.optimizer.param_groups]
@@ -42,7 +42,7 @@ class LRScheduler:
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Takes the count and the base rates, from here or from PyTorch. The schedule's shape stays as it was made."""
-        recording.refuse("load_state_dict()")
+        capturing.refuse("load_state_dict()")
         groups = len(self.optimizer.param_groups)
         if "last_epoch" not in state_dict or len(state_dict.get("base_lrs", ())) != groups:
             raise ValueError(

@@ -10,14 +10,15 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from hangsafe import dtypes, recording
+from hangsafe._base import capturing
+from hangsafe._base.checks import keywords, type_name
+from hangsafe._device import dtypes
+from hangsafe._device.layout import dense_like
 from hangsafe._record import runtime
-from hangsafe.checks import keywords, type_name
-from hangsafe.layout import dense_like
+from hangsafe._tensor.tensor import Tensor
 from hangsafe.nn.parameter import clear_gradient
 from hangsafe.nn.state import as_saved_tensor
 from hangsafe.optim.group import Check, ParamGroup
-from hangsafe.tensors import Tensor
 
 Params = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
 _MEMBERS = ("params", "param_names")  # the keys of a group that are not options
@@ -61,7 +62,7 @@ class Optimizer:
 
     @keywords
     def add_param_group(self, param_group: Mapping[str, Any]) -> None:
-        recording.refuse("add_param_group()")
+        capturing.refuse("add_param_group()")
         name = type(self).__name__
         if not isinstance(param_group, Mapping) or "params" not in param_group:
             got = f"the keys {list(param_group)}" if isinstance(param_group, Mapping) else type(param_group).__name__
@@ -95,7 +96,7 @@ class Optimizer:
         """Raises if options that are each valid cannot be used together."""
 
     def _parameters(self) -> list[Tensor]:
-        recording.depends_on(self, "_membership")
+        capturing.depends_on(self, "_membership")
         return [parameter for group in self.param_groups for parameter in group["params"]]
 
     @property
@@ -122,7 +123,7 @@ class Optimizer:
     @keywords
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Copies in what `state_dict` gave, here or in PyTorch. If it does not fit, raises and changes nothing."""
-        recording.refuse("load_state_dict()")
+        capturing.refuse("load_state_dict()")
         try:
             groups, state = self._read(state_dict)
         except (TypeError, ValueError) as error:
@@ -192,8 +193,8 @@ def _declared(step: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(step)
     def declared(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
         result = step(self, *args, **kwargs)
-        recording.depends_on(self, "_structure", "_option_values")
-        recording.repeat(runtime.count_step)
+        capturing.depends_on(self, "_structure", "_option_values")
+        capturing.repeat(runtime.count_step)
         return result
 
     return declared

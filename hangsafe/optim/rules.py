@@ -8,11 +8,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-from hangsafe.checks import keywords
+from hangsafe._base.checks import keywords
+from hangsafe._tensor.tensor import Tensor
 from hangsafe.optim.fused import FusedOptimizer
 from hangsafe.optim.group import BETAS, FLAG, SIZE, UNSUPPORTED, Check
 from hangsafe.optim.optimizer import Params
-from hangsafe.tensors import Tensor
 
 _COMMON = {"lr": SIZE, "weight_decay": SIZE, "maximize": FLAG}
 

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from hangsafe.backends.cuda import disk_cache
+from hangsafe._device.cuda import disk_cache
 
 
 @pytest.fixture

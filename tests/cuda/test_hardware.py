@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import hangsafe as hs
-from hangsafe import backends
+from hangsafe._device import backends
 from tests.jobs import Job, blamed_lines, run
 
 pytestmark = [pytest.mark.gpu, pytest.mark.hardware]

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import hangsafe as hs
-from hangsafe import backends, nn
+from hangsafe import nn
+from hangsafe._device import backends
 from hangsafe.nn import functional as F
 from tests.cuda.test_capture import Net, batch
 

@@ -12,9 +12,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from hangsafe import _native, backends
-from hangsafe.backends.cuda import nccl
-from hangsafe.backends.cuda.stream import Stream
+from hangsafe import _native
+from hangsafe._device import backends
+from hangsafe._device.cuda import nccl
+from hangsafe._device.cuda.stream import Stream
 from hangsafe.dist import world
 from tests.cuda import simulator
 

@@ -196,7 +196,7 @@ def test_replicas_on_different_devices():
 
 @pytest.mark.gpu
 def test_a_copy_between_gpus_on_one():
-    from hangsafe.backends.cuda import peer
+    from hangsafe._device.cuda import peer
 
     x = hs.randn(5, 7, device="cuda")
     expected = x.t()[1:].numpy()

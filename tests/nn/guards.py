@@ -3,21 +3,21 @@
 from types import SimpleNamespace
 from unittest import mock
 
-from hangsafe import recording
-from hangsafe.backends.cpu import array
+from hangsafe._base import capturing
+from hangsafe._device.cpu import array
 
 
 def record(step, on_gpu=False):
-    recorded = recording.Recording()
+    recorded = capturing.CapturedStep()
     if on_gpu:
         recorded.note_gpu(object())
-    recording.thread.recording = recorded
+    capturing.thread.step = recorded
     try:
         # CPU tensors stand in for a GPU's here, so they may be written.
-        with mock.patch.object(array, "recording", SimpleNamespace(refuse=lambda *_: None)):
+        with mock.patch.object(array, "capturing", SimpleNamespace(refuse=lambda *_: None)):
             step()
     finally:
-        recording.thread.recording = None
+        capturing.thread.step = None
     return recorded
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import hangsafe as hs
-from hangsafe import backends
+from hangsafe._device import backends
 from hangsafe.nn import functional as F
 from tests.reference import ALL_FLOATS, LAYOUTS, Input, cases, check
 

@@ -5,11 +5,12 @@ import warnings
 import numpy as np
 import pytest
 
-from hangsafe import dtypes, layout, recording
-from hangsafe.backends.cpu import backend, convolution
-from hangsafe.backends.cpu.formulas import FORMULAS
-from hangsafe.backends.elementwise import ARITY
-from hangsafe.backends.interface import Backend, Convolution
+from hangsafe._base import capturing
+from hangsafe._device import dtypes, layout
+from hangsafe._device.cpu import backend, convolution
+from hangsafe._device.cpu.formulas import FORMULAS
+from hangsafe._device.elementwise import ARITY
+from hangsafe._device.interface import Backend, Convolution
 
 
 def array(values, dtype=dtypes.float32):
@@ -106,8 +107,8 @@ def test_dlpack_shares_memory():
 
 
 def test_mirror_is_repeated_by_a_replay(monkeypatch):
-    step, options, target = recording.Recording(), [1.0], array([0], dtypes.float64)
-    monkeypatch.setattr(recording.thread, "recording", step)
+    step, options, target = capturing.CapturedStep(), [1.0], array([0], dtypes.float64)
+    monkeypatch.setattr(capturing.thread, "step", step)
     backend.mirror(lambda: options, target)
     assert host(target).tolist() == [1]
     options[0] = 2.0

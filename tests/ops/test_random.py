@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import hangsafe as hs
+from hangsafe._device import backends
 from hangsafe.nn import functional as F
 from tests.reference import ALL_FLOATS, FLOATS, TOLERANCE, to_numpy
 
@@ -55,7 +56,7 @@ def test_a_seed_repeats_every_draw_and_draws_differ(device):
 
 
 def test_random_state_restores(device):
-    backend = hs.backends.get(device)
+    backend = backends.get(device)
     hs.manual_seed(2**64 - 1)
     hs.rand(3, device=device)
     state = backend.get_random_state()

@@ -6,8 +6,8 @@ import torch
 
 import hangsafe as hs
 from hangsafe import nn, optim
+from hangsafe._base.capturing import CaptureError
 from hangsafe._record import runtime
-from hangsafe.recording import CaptureError
 from tests.nn.guards import record, still_holds
 from tests.nn.pairs import assert_close
 

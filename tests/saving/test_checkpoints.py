@@ -7,7 +7,7 @@ import pytest
 
 import hangsafe as hs
 from hangsafe import nn
-from hangsafe.saving import tensor_file
+from hangsafe._saving import tensor_file
 from tests import jobs
 from tests.dist.programs import mpirun
 

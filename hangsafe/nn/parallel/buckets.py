@@ -9,12 +9,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from hangsafe import compute, layout, recording
-from hangsafe.array import Array
-from hangsafe.autograd import backward
+from hangsafe._base import capturing
+from hangsafe._device import compute, layout
+from hangsafe._device.array import Array
+from hangsafe._tensor import backward
+from hangsafe._tensor.tensor import Tensor
 from hangsafe.dist import world
 from hangsafe.dist.calls import Finish
-from hangsafe.tensors import Tensor
 
 _ALIGNMENT = 8  # elements, for vector loads
 _FIRST_BUCKET_BYTES = 1 << 20  # small, because nothing is left to overlap the first layers' gradients
@@ -145,11 +146,11 @@ class Round:
     def _unpack(self, bucket: Bucket, vector: Array) -> None:
         """A parameter that no rank used keeps no gradient. A captured step cannot ask, and gives it zeros."""
         used = [True] * len(bucket.tensors)
-        can_ask = recording.thread.recording is None or vector.backend.type == "cpu"
+        can_ask = capturing.thread.step is None or vector.backend.type == "cpu"
         if can_ask and any(leaf.grad is None for leaf in bucket.tensors):
             used = list(vector.backend.to_host(bucket.flags(vector), "an unused parameter") != 0)
         for leaf, part, is_used in zip(bucket.tensors, bucket.parts(vector), used, strict=True):
             if leaf.grad is not None and id(leaf) not in self._fresh:
                 compute.write(leaf.grad._array, part)
             elif is_used:
-                recording.assign(leaf, "_grad", Tensor(part))
+                capturing.assign(leaf, "_grad", Tensor(part))

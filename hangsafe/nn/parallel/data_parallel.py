@@ -7,18 +7,19 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from hangsafe import backends, compute, recording, trees
-from hangsafe.aliasing import aliases_of
-from hangsafe.array import Array
-from hangsafe.autograd import backward, modes
-from hangsafe.autograd.graph import Node, edges_of
-from hangsafe.backends.interface import Backend
-from hangsafe.checks import keywords, type_name
+from hangsafe._base import capturing, trees
+from hangsafe._base.checks import keywords, type_name
+from hangsafe._device import backends, compute
+from hangsafe._device.array import Array
+from hangsafe._device.interface import Backend
+from hangsafe._tensor import backward, modes
+from hangsafe._tensor.aliasing import aliases_of
+from hangsafe._tensor.graph import Node, edges_of
+from hangsafe._tensor.ops import shapes
+from hangsafe._tensor.tensor import Tensor
 from hangsafe.nn.module import Module
 from hangsafe.nn.parallel.replicas import Copy, move, moved
 from hangsafe.nn.parallel.threads import Team
-from hangsafe.ops import shapes
-from hangsafe.tensors import Tensor
 
 
 class DataParallel(Module):
@@ -54,7 +55,7 @@ class DataParallel(Module):
         devices = [backends.get(device) for device in self.device_ids]
         self._check_home(devices[0])
         if len(devices) > 1:
-            recording.refuse("nn.DataParallel", "use DistributedDataParallel, with a process for each GPU")
+            capturing.refuse("nn.DataParallel", "use DistributedDataParallel, with a process for each GPU")
         leaves, structure = trees.flatten((args, kwargs))
         shares = self._split(leaves)
         if len(shares) == 1:

@@ -10,20 +10,21 @@ from typing import Any
 
 import numpy as np
 
-from hangsafe import backends, dtypes, layout, trees
-from hangsafe.aliasing import note_view
-from hangsafe.array import Array
-from hangsafe.autograd import modes
-from hangsafe.autograd.graph import result
-from hangsafe.backends.interface import Backend
-from hangsafe.checks import keywords, type_name
+from hangsafe._base import trees
+from hangsafe._base.checks import keywords, type_name
+from hangsafe._device import backends, dtypes, layout
+from hangsafe._device.array import Array
+from hangsafe._device.interface import Backend
+from hangsafe._tensor import modes
+from hangsafe._tensor.aliasing import note_view
+from hangsafe._tensor.graph import result
+from hangsafe._tensor.tensor import Tensor
 from hangsafe.dist import world
 from hangsafe.dist.errors import DistError, by_rank
 from hangsafe.nn.module import Module
 from hangsafe.nn.parallel import buckets
 from hangsafe.nn.parallel.replicas import moved
 from hangsafe.nn.parallel.sync_norm import SyncBatchNorm
-from hangsafe.tensors import Tensor
 
 
 class DistributedDataParallel(Module):

@@ -5,14 +5,15 @@ from __future__ import annotations
 import types
 from typing import Any, cast
 
-from hangsafe import compute, trees
-from hangsafe.array import Array
-from hangsafe.autograd.graph import result
-from hangsafe.backends.interface import Backend
+from hangsafe._base import trees
+from hangsafe._device import compute
+from hangsafe._device.array import Array
+from hangsafe._device.interface import Backend
+from hangsafe._tensor.graph import result
+from hangsafe._tensor.ops.convert import transfer
+from hangsafe._tensor.tensor import Tensor
 from hangsafe.nn.module import Module
 from hangsafe.nn.parameter import Parameter
-from hangsafe.ops.convert import transfer
-from hangsafe.tensors import Tensor
 
 
 def move(x: Array, backend: Backend) -> Array:
@@ -20,7 +21,7 @@ def move(x: Array, backend: Backend) -> Array:
     if x.backend is backend:
         return x
     if x.backend.type == backend.type == "cuda":
-        from hangsafe.backends.cuda import peer
+        from hangsafe._device.cuda import peer
 
         return peer.copy_to(cast(Any, x), cast(Any, backend))
     return transfer(x, backend, x.dtype)

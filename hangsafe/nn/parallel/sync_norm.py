@@ -7,17 +7,17 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from hangsafe import compute, dtypes
-from hangsafe.array import Array
-from hangsafe.backends.interface import NormGradients, Running
-from hangsafe.checks import keywords
+from hangsafe._base.checks import keywords
+from hangsafe._device import compute, dtypes
+from hangsafe._device.array import Array
+from hangsafe._device.interface import NormGradients, Running
+from hangsafe._tensor.norm_gradients import Combine
+from hangsafe._tensor.ops.norm import Sharing
 from hangsafe.dist import world
 from hangsafe.nn.module import Module
 from hangsafe.nn.norm import _BatchNorm
 from hangsafe.nn.parallel import threads
 from hangsafe.nn.parallel.replicas import move
-from hangsafe.ops.norm import Sharing
-from hangsafe.ops.norm_gradients import Combine
 
 _MEAN, _INVERSE_STD, _COUNT = 0, 1, 3  # rows of a part's statistics; the count takes the place of the bias
 

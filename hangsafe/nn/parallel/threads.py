@@ -15,7 +15,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from hangsafe import _native
-from hangsafe.autograd import modes
+from hangsafe._tensor import modes
 
 BARRIER = "replica-barrier"
 

@@ -10,9 +10,9 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from hangsafe.backends.cuda import cublas, cudnn_plans, driver, leaving, libraries
-from hangsafe.backends.cuda.stream import Stream
-from hangsafe.layout import channels_last
+from hangsafe._device.cuda import cublas, cudnn_plans, driver, leaving, libraries
+from hangsafe._device.cuda.stream import Stream
+from hangsafe._device.layout import channels_last
 from tests.cuda.simulator import kernels
 
 CAPACITY = 2 << 30

@@ -9,7 +9,7 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-from hangsafe.backends.cuda import compiler
+from hangsafe._device.cuda import compiler
 
 SHIM = Path(__file__).with_name("cuda_on_host.h")
 CACHE = Path(tempfile.gettempdir(), f"hangsafe-simulated-kernels-{os.getuid()}")

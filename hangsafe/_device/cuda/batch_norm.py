@@ -1,0 +1,159 @@
+"""Batch norm, fused with an add and a ReLU."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from hangsafe._device import dtypes
+from hangsafe._device.cuda import elementwise
+from hangsafe._device.cuda.array import CudaArray
+from hangsafe._device.cuda.elementwise import arranged, as_image, new_image
+from hangsafe._device.cuda.kernel import THREADS, Kernel, blocks_for, kernel
+from hangsafe._device.cuda.stream import SCRATCH_WORDS, Queue
+from hangsafe._device.dtypes import DType
+from hangsafe._device.interface import NormGradients
+from hangsafe._device.layout import Shape
+
+if TYPE_CHECKING:
+    from hangsafe._device.cuda.backend import CudaBackend
+
+_FILE = "norm.cu"
+
+
+class _Pass(NamedTuple):
+    """How one of the kernels is spread over the GPU."""
+
+    lanes: int  # the most threads across a block; a reduction's must fit a warp
+    unroll: int  # rows that a thread has in flight
+    resident: int  # blocks for each multiprocessor
+    reduces: bool  # then its lanes are a template argument
+
+
+_PASSES = {
+    "norm_statistics": _Pass(32, 8, 2, True),
+    "norm_apply": _Pass(256, 2, 16, False),
+    "norm_sums": _Pass(32, 4, 2, True),
+    "norm_input_gradient": _Pass(256, 2, 16, False),
+}
+
+
+class _Plan(NamedTuple):
+    kernel: Kernel
+    grid: tuple[int, int]
+    rows: int
+    channels: int
+    lanes: int
+
+
+@lru_cache(maxsize=4096)
+def _plan(name: str, shape: Shape, dtype: DType, multiprocessors: int, *flags: object) -> _Plan:
+    most_lanes, unroll, resident, reduces = _PASSES[name]
+    channels, rows = shape[1], shape[0] * shape[2] * shape[3]
+    width = elementwise.pack_width(channels, dtype)
+    lanes = min(most_lanes, 1 << (max(channels // width, 1) - 1).bit_length())
+    columns = blocks_for(channels, lanes * width)
+    slabs = max(blocks_for(rows, THREADS // lanes * unroll), 1)
+    # As many rounds as the full grid would need, with the fewest blocks that do it, so that none is left over.
+    rounds = blocks_for(slabs, max(resident * multiprocessors // max(columns, 1), 1))
+    launch = kernel(_FILE, name, dtype, width, *([lanes] if reduces else []), unroll, *flags)
+    return _Plan(launch, (columns, blocks_for(slabs, rounds)), rows, channels, lanes)
+
+
+def _scratch(queue: Queue, plan: _Plan) -> CudaArray | int:
+    words = plan.grid[0] + 2 * plan.channels
+    if words <= SCRATCH_WORDS:
+        return queue.outside.scratch
+    return elementwise.copy(queue, 0, queue.empty((words,), dtypes.float64))
+
+
+def _vector(queue: Queue, values: CudaArray | None, dtype: DType) -> CudaArray | None:
+    return None if values is None else arranged(queue, values, (1,), dtype)
+
+
+def batch_norm_statistics(
+    backend: CudaBackend,
+    x: CudaArray,
+    weight: CudaArray | None,
+    bias: CudaArray | None,
+    running: Any,
+    training: bool,
+    eps: float,
+) -> CudaArray:
+    queue, working, channels = backend.queue(), dtypes.working(x.dtype), x.shape[1]
+    weight, bias = _vector(queue, weight, working), _vector(queue, bias, working)
+    mean, variance, batches, momentum = running or (None, None, None, 0.0)
+    means, variances = _vector(queue, mean, working), _vector(queue, variance, working)
+    statistics = queue.empty((4, channels), working)
+    if not training:
+        launch = kernel(_FILE, "norm_running_statistics", working)
+        launch(
+            queue, "batch_norm", (blocks_for(channels), 1), means, variances, weight, bias, statistics, channels, eps
+        )
+        return statistics
+    if not math.prod(x.shape):
+        return elementwise.copy(queue, 0, statistics)
+
+    if momentum is None:
+        momentum = -1.0 if batches else 0.0
+        if batches:
+            elementwise.apply(queue, "add", (batches, 1), batches.dtype, batches)
+    plan = _plan("norm_statistics", x.shape, x.dtype, queue.gpu.multiprocessors)
+    arrays, options = (weight, bias, means, variances, batches, statistics), (plan.rows, channels, momentum, eps)
+    moments = x.storage.moments
+    if moments is not None and moments.describe(x):
+        launch = kernel(_FILE, "norm_from_moments", working)
+        launch(queue, "batch_norm", (channels // 4, 1), moments.sums, *arrays, moments.sums.shape[0], *options)
+    else:
+        plan.kernel(queue, "batch_norm", plan.grid, as_image(queue, x), *arrays, _scratch(queue, plan), *options)
+    for stored, updated in ((mean, means), (variance, variances)):
+        if stored is not None and updated is not None and updated.storage is not stored.storage:
+            elementwise.copy(queue, updated, stored)
+    return statistics
+
+
+def batch_norm_apply(
+    backend: CudaBackend, x: CudaArray, statistics: CudaArray, skip: Any, relu: bool, need_mask: bool
+) -> tuple[CudaArray, CudaArray | None]:
+    queue = backend.queue()
+    kind = "no_skip" if skip is None else "plain_skip" if skip.statistics is None else "normalized_skip"
+    launch, grid, rows, channels, lanes = _plan("norm_apply", x.shape, x.dtype, queue.gpu.multiprocessors, kind, relu)
+    out, mask = new_image(queue, x.shape, x.dtype), None
+    if relu and need_mask:
+        mask = queue.empty((rows, channels // elementwise.pack_width(channels, x.dtype)), dtypes.uint8)
+    added = (None, None) if skip is None else (as_image(queue, skip.values), skip.statistics)
+    launch(queue, "batch_norm", grid, as_image(queue, x), statistics, *added, out, mask, rows, channels, lanes)
+    return out, mask
+
+
+def batch_norm_sums(
+    backend: CudaBackend,
+    grads: Sequence[CudaArray],
+    x: CudaArray,
+    statistics: CudaArray,
+    mask: CudaArray | None,
+    need_output: bool,
+) -> NormGradients:
+    queue = backend.queue()
+    grad = as_image(queue, grads[0])
+    more = as_image(queue, grads[1]) if len(grads) > 1 else None
+    plan = _plan("norm_sums", x.shape, x.dtype, queue.gpu.multiprocessors, bool(more), bool(mask))
+    combined = new_image(queue, x.shape, x.dtype) if more or (mask and need_output) else None
+    weight, bias = queue.empty((plan.channels,), statistics.dtype), queue.empty((plan.channels,), statistics.dtype)
+    arrays = grad, more, mask, as_image(queue, x), statistics, combined, weight, bias, _scratch(queue, plan)
+    plan.kernel(queue, "batch_norm backward", plan.grid, *arrays, plan.rows, plan.channels)
+    return NormGradients(combined, None, weight, bias) if combined else NormGradients(grad, mask, weight, bias)
+
+
+def batch_norm_input_gradient(
+    backend: CudaBackend, sums: Any, x: CudaArray, statistics: CudaArray, count: int | None
+) -> CudaArray:
+    queue = backend.queue()
+    plan = _plan("norm_input_gradient", x.shape, x.dtype, queue.gpu.multiprocessors, bool(sums.mask))
+    out = new_image(queue, x.shape, x.dtype)
+    totals = arranged(queue, sums.weight, (1,)), arranged(queue, sums.bias, (1,))
+    arrays = as_image(queue, sums.output), sums.mask, as_image(queue, x), statistics, *totals, out
+    plan.kernel(queue, "batch_norm backward", plan.grid, *arrays, *plan[2:], 1 / count if count else 0)
+    return out

@@ -1,0 +1,151 @@
+"""cuDNN's convolution plans: built through its frontend, timed once, and remembered on disk."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, Literal, NamedTuple
+
+from hangsafe import _native
+from hangsafe._base import settings
+from hangsafe._device import dtypes
+from hangsafe._device.cuda import control, disk_cache, libraries
+from hangsafe._device.cuda.memory import OutOfMemoryError
+from hangsafe._device.cuda.stream import Lane, Queue, Stream
+from hangsafe._device.dtypes import DType
+from hangsafe._device.interface import Convolution
+from hangsafe._device.layout import Shape, channels_last
+from hangsafe._record import runtime
+
+_CANDIDATES = 12
+_TIMED_RUNS = 3
+_LARGEST_WORKSPACE = 1 << 30
+_IMAGE, _FILTER, _OUTPUT = 1, 2, 3  # the tensors' ids in a graph
+_TYPES = {dtypes.float16: "HALF", dtypes.bfloat16: "BFLOAT16", dtypes.float32: "FLOAT"}
+
+Addresses = tuple[int, int, int]  # of the image, the filter and the output, or their gradients
+
+
+class Problem(NamedTuple):
+    result: Literal["output", "image", "filter"]
+    image: Shape
+    filter: Shape
+    output: Shape
+    conv: Convolution
+    dtype: DType
+
+
+class _Plan(NamedTuple):
+    graph: Any
+    position: int
+    workspace: int
+
+    def run(self, queue: Queue, addresses: Addresses) -> None:
+        workspace = queue.allocate(self.workspace) if self.workspace else None
+        buffers = {_IMAGE: addresses[0], _FILTER: addresses[1], _OUTPUT: addresses[2]}
+        handle = queue.library(open_handle)
+        with queue.library_call("conv2d"):
+            self.graph.execute_plan_at_index(buffers, workspace.ptr if workspace else 0, self.position, handle)
+
+
+def open_handle(queue: Queue, lane: Lane) -> int:
+    with _native.work("loading cuDNN"):
+        cudnn = libraries.cudnn()
+        handle: int = cudnn.create_handle()
+    cudnn.set_stream(handle, lane.handle)
+    return handle
+
+
+def convolve(queue: Queue, problem: Problem, addresses: Addresses) -> bool:
+    """False if cuDNN has no plan for it."""
+    plans = queue.backend.plans
+    if problem not in plans:
+        with _native.work("tuning a convolution"):
+            plans[problem] = _choose(queue, problem, addresses)
+        if plans[problem] is None:
+            runtime.warn(f"cuDNN has no plan for {problem} on {queue.gpu.name}, so a slow kernel does it")
+    plan = plans[problem]
+    if plan is not None:
+        plan.run(queue, addresses)
+    return plan is not None
+
+
+def _build_graph(queue: Queue, problem: Problem) -> Any:
+    cudnn = libraries.cudnn()
+    stored = getattr(cudnn.data_type, _TYPES[problem.dtype])
+    compute = cudnn.data_type.FLOAT
+    graph = cudnn.pygraph(io_data_type=stored, compute_data_type=compute, handle=queue.library(open_handle))
+    shapes = {_IMAGE: problem.image, _FILTER: problem.filter, _OUTPUT: problem.output}
+
+    def given(uid: int) -> Any:
+        return graph.tensor(list(shapes[uid]), list(channels_last(shapes[uid])), stored, uid=uid)
+
+    conv = problem.conv
+    options = {"padding": list(conv.padding), "stride": list(conv.stride), "dilation": list(conv.dilation)}
+    if problem.result == "output":
+        uid, result = _OUTPUT, graph.conv_fprop(image=given(_IMAGE), weight=given(_FILTER), **options)
+    elif problem.result == "image":
+        uid, result = _IMAGE, graph.conv_dgrad(loss=given(_OUTPUT), filter=given(_FILTER), **options)
+    else:
+        uid, result = _FILTER, graph.conv_wgrad(image=given(_IMAGE), loss=given(_OUTPUT), **options)
+    result.set_output(True).set_dim(list(shapes[uid])).set_stride(list(channels_last(shapes[uid]))).set_uid(uid)
+    graph.validate()
+    graph.build_operation_graph()
+    graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
+
+    notes = cudnn.numerical_note
+    unwanted = [notes.DOWN_CONVERT_INPUTS, notes.REDUCED_PRECISION_REDUCTION, notes.FFT]
+    if problem.dtype is dtypes.float32 and not settings.current().tf32:
+        unwanted.append(notes.TENSOR_CORE)
+    graph.deselect_numeric_notes(unwanted)
+    graph.deselect_workspace_greater_than(_LARGEST_WORKSPACE)
+    return graph
+
+
+def _build_plans(graph: Any, positions: list[int], most: int) -> list[_Plan]:
+    plans: list[_Plan] = []
+    for position in positions:
+        # The heuristics also list plans that turn out not to support the problem.
+        with contextlib.suppress(RuntimeError, libraries.cudnn().cudnnGraphNotSupportedError):
+            graph.build_plan_at_index(position)
+            plans.append(_Plan(graph, position, graph.get_workspace_size_plan_at_index(position)))
+        if len(plans) == most:
+            break
+    return plans
+
+
+def _choose(queue: Queue, problem: Problem, addresses: Addresses) -> _Plan | None:
+    cudnn, options = libraries.cudnn(), settings.current()
+    try:
+        graph = _build_graph(queue, problem)
+    except cudnn.cudnnGraphNotSupportedError:
+        return None
+    positions = list(range(graph.get_execution_plan_count()))
+    key = f"{queue.gpu.name} {cudnn.backend_version()} {cudnn.__version__} {options.tf32} {problem}"
+    remembered = disk_cache.read("plans", key) if options.tuning else None
+    if remembered:
+        named = (at for at in positions if graph.get_plan_name_at_index(at).encode() == remembered)
+        if plans := _build_plans(graph, [next(named, 0)], 1):
+            return plans[0]
+
+    may_time = options.tuning and isinstance(queue, Stream)
+    plans = _build_plans(graph, positions, _CANDIDATES if may_time else 1)
+    if len(plans) < 2:
+        return plans[0] if plans else None
+    best = _fastest(queue.outside, plans, addresses)
+    disk_cache.write("plans", key, graph.get_plan_name_at_index(best.position).encode())
+    return best
+
+
+def _fastest(stream: Stream, plans: list[_Plan], addresses: Addresses) -> _Plan:
+    """Runs the plans on the real arrays: each only overwrites the result."""
+    gpu, handle, timed = stream.gpu, stream.lane.handle, []
+    for plan in sorted(plans, key=lambda plan: -plan.workspace):  # so that one block of memory serves them all
+        with contextlib.suppress(OutOfMemoryError):
+            plan.run(stream, addresses)
+            control.delay(stream)
+            start = gpu.record(handle, timed=True)
+            for _ in range(_TIMED_RUNS):
+                plan.run(stream, addresses)
+            timed.append((plan, start, gpu.record(handle, timed=True)))
+    stream.synchronize()
+    return min(timed, key=lambda run: gpu.milliseconds_between(*run[1:]))[0] if timed else plans[0]

@@ -1,0 +1,34 @@
+"""The state of every global random generator that a training script is likely to draw from."""
+
+from __future__ import annotations
+
+import random
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from hangsafe._device import backends
+
+
+def get() -> dict[str, Any]:
+    name, words, *rest = np.random.get_state()
+    state: dict[str, Any] = {
+        "devices": {str(backends.device_of(backend)): backend.get_random_state() for backend in backends.in_use()},
+        "python": random.getstate(),
+        "numpy": (name, np.asarray(words).tolist(), *rest),
+    }
+    if torch := sys.modules.get("torch"):  # a PyTorch data set draws from it
+        state["torch"] = torch.get_rng_state().numpy()
+    return state
+
+
+def restore(state: Mapping[str, Any]) -> None:
+    for backend in backends.in_use():
+        if (saved := state["devices"].get(str(backends.device_of(backend)))) is not None:
+            backend.set_random_state(saved)
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    if "torch" in state and (torch := sys.modules.get("torch")):
+        torch.set_rng_state(torch.from_numpy(np.asarray(state["torch"])))

@@ -1,0 +1,194 @@
+"""Activations, softmax and dropout."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from hangsafe._base import capturing
+from hangsafe._base.checks import keywords, option
+from hangsafe._device import compute, dtypes
+from hangsafe._device.array import Array
+from hangsafe._device.compute import map as each
+from hangsafe._device.dtypes import DType
+from hangsafe._tensor import autocasting, fusion
+from hangsafe._tensor.graph import result
+from hangsafe._tensor.ops import arguments, shapes
+from hangsafe._tensor.ops.elementwise import unary
+from hangsafe._tensor.ops.inplace import update
+from hangsafe._tensor.tensor import Tensor
+
+_relu_derivative = partial(each, "relu_backward")
+
+
+def _relu(input: Tensor) -> Tensor:
+    if input._pending is not None:
+        fused = fusion.fuse("relu", input)
+        if fused is not None:
+            return fused
+    return unary("relu", input, _relu_derivative, "output", to_float=False)
+
+
+@keywords
+def relu(input: Tensor, inplace: bool = False) -> Tensor:
+    return relu_(input) if inplace else _relu(input)
+
+
+def relu_(input: Tensor) -> Tensor:
+    return update("relu_", input, _relu, kernel="relu")
+
+
+def _run(op: str, input: Tensor, inplace: bool, function: Callable[[Tensor], Tensor]) -> Tensor:
+    return update(op, input, function) if inplace else function(input)
+
+
+def _activate(op: str, input: Tensor, inplace: bool, *constants: float) -> Tensor:
+    arguments.floating(op, input._array)
+    numbers = [arguments.scalar(op, constant) for constant in constants]
+    return _run(op, input, inplace, lambda x: unary(op, x, partial(each, f"{op}_backward"), constants=numbers))
+
+
+@keywords
+def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
+    return _activate("leaky_relu", input, inplace, negative_slope)
+
+
+@keywords
+def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    return _activate("elu", input, inplace, alpha)
+
+
+@keywords
+def gelu(input: Tensor, approximate: str = "none") -> Tensor:
+    option("gelu", "approximate", approximate, ("none", "tanh"))
+    return _activate("gelu" if approximate == "none" else "gelu_tanh", input, False)
+
+
+@keywords
+def silu(input: Tensor, inplace: bool = False) -> Tensor:
+    return _activate("silu", input, inplace)
+
+
+@keywords
+def mish(input: Tensor, inplace: bool = False) -> Tensor:
+    return _activate("mish", input, inplace)
+
+
+@keywords
+def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
+    return _activate("hardsigmoid", input, inplace)
+
+
+@keywords
+def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
+    return _activate("hardswish", input, inplace)
+
+
+def _softplus_derivative(grad: Array, x: Array, beta: float, threshold: float) -> Array:
+    scaled = each("mul", x, beta, dtype=dtypes.working(x.dtype))
+    return compute.where(each("gt", scaled, threshold), grad, each("mul", grad, each("sigmoid", scaled)), grad.dtype)
+
+
+@keywords
+def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+    arguments.floating("softplus", input._array)
+    return unary("softplus", input, _softplus_derivative, constants=(float(beta), float(threshold)))
+
+
+def _hardtanh_derivative(grad: Array, x: Array, low: float, high: float) -> Array:
+    return compute.where(each("bitwise_or", each("le", x, low), each("ge", x, high)), 0, grad, grad.dtype)
+
+
+@keywords
+def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Tensor:
+    if min_val > max_val:
+        raise ValueError(f"hardtanh: got min_val={min_val} and max_val={max_val}, expected the lower one first")
+    number = float if input._array.dtype.is_floating_point else int
+    bounds = (number(min_val), number(max_val))
+    return _run("hardtanh", input, inplace, lambda x: unary("clamp", x, _hardtanh_derivative, "input", False, bounds))
+
+
+@keywords
+def relu6(input: Tensor, inplace: bool = False) -> Tensor:
+    return hardtanh(input, 0, 6, inplace)
+
+
+def _softmax(op: str, input: Tensor, dim: int, dtype: DType | None) -> Tensor:
+    x = input._array
+    dtype = arguments.element_type(op, dtype, autocasting.raised(x))
+    if not dtype.is_floating_point:
+        raise TypeError(f"{op}: got {dtype}, expected a floating-point type. Convert it with .float().")
+    axes = (arguments.axis(op, dim, len(x.shape)),)
+    if not x.shape:
+        return shapes.reshaped(_softmax(op, shapes.reshaped(input, (1,)), 0, dtype), ())
+    backend, wide = x.backend, dtypes.working(dtype)
+    if 0 in x.shape:
+        out = backend.empty(x.shape, dtype)
+    else:
+        shifted = each("sub", x, backend.reduce("max", x, axes, x.dtype), dtype=wide)
+        powers = each("exp", shifted)
+        total = backend.reduce("sum", powers, axes, wide)
+        out = each("div", powers, total, dtype=dtype) if op == "softmax" else _minus_log(shifted, total, dtype)
+
+    def rule(grad: Array, needs: Sequence[bool], out: Array) -> tuple[Array]:
+        if op == "softmax":
+            mean = backend.reduce("sum", each("mul", grad, out, dtype=wide), axes, wide)
+            return (each("mul", out, each("sub", grad, mean, dtype=wide)),)
+        return (each("sub", grad, each("mul", each("exp", out, dtype=wide), backend.reduce("sum", grad, axes, wide))),)
+
+    return result(op, out, (input,), rule, (out,))
+
+
+def _minus_log(x: Array, total: Array, dtype: DType) -> Array:
+    return each("sub", x, each("log", total), dtype=dtype)
+
+
+@keywords
+def softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
+    return _softmax("softmax", input, dim, dtype)
+
+
+@keywords
+def log_softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
+    return _softmax("log_softmax", input, dim, dtype)
+
+
+def _drops(op: str, input: Tensor, p: float, training: bool) -> bool:
+    if not 0 <= p <= 1:
+        raise ValueError(f"{op}: got p={p}, expected a probability from 0 to 1")
+    if not training or p == 0:
+        return False
+    if arguments.floating(op, input._array).backend.type == "cpu":
+        capturing.refuse(f"{op} on the CPU", "move the tensor to the GPU")
+    return True
+
+
+def _dropout(input: Tensor, p: float) -> Tensor:
+    if p == 1:
+        return input * 0
+    out, kept = input._array.backend.dropout(input._array, p)
+
+    def rule(grad: Array, needs: Sequence[bool], kept: Any) -> tuple[Array]:
+        return (grad.backend.dropout_backward(grad, p, kept),)
+
+    return result("dropout", out, (input,), rule, (kept,))
+
+
+@keywords
+def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    if not _drops("dropout", input, p, training):
+        return input
+    return _run("dropout", input, inplace, lambda x: _dropout(x, float(p)))
+
+
+@keywords
+def dropout2d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """Drops whole channels."""
+    shape = input.shape
+    if len(shape) not in (3, 4):
+        raise ValueError(f"dropout2d: got input of shape {shape}, expected (N, C, H, W) or (N, C, L)")
+    if not _drops("dropout2d", input, p, training):
+        return input
+    ones = compute.full(input._array.backend, shape[:2] + (1,) * (len(shape) - 2), 1, input.dtype)
+    return _run("dropout2d", input, inplace, lambda x: x * _dropout(Tensor(ones), float(p)))

@@ -1,3 +1,0 @@
-"""The ops on tensors, a file per family. Each checks its arguments, calls a back end and records its gradient."""
-
-import hangsafe.ops.methods  # noqa: F401

@@ -1,6 +1,0 @@
-"""Weights and checkpoints, in safetensors files. `docs/checkpoints.md` is the manual."""
-
-from hangsafe.saving.checkpoints import Checkpoints
-from hangsafe.saving.state import load, save
-
-__all__ = ["save", "load", "Checkpoints"]
