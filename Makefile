@@ -17,7 +17,7 @@ DEMO_STAMP := .venv/installed-$(or $(CUDA),cpu)
 TEST_CUDA := $(filter cuda13,$(CUDA))
 TEST_STAMP := .venv-test/installed-$(or $(TEST_CUDA),cpu)
 
-.PHONY: demo test lint clean
+.PHONY: demo test lint names clean
 
 demo: $(DEMO_STAMP)
 	.venv/bin/hangsafe run -- .venv/bin/python examples/digits.py
@@ -32,6 +32,10 @@ lint: $(TEST_STAMP)
 	.venv-test/bin/clang-format --dry-run --Werror $(CXX_FILES)
 	.venv-test/bin/mypy
 	.venv-test/bin/lint-imports --no-cache --no-logo
+
+# After adding an op or another public name.
+names: $(TEST_STAMP)
+	.venv-test/bin/python -m tests.names
 
 clean:
 	rm -rf .venv .venv-test .venv-cuda12 .venv-cuda13 build dist

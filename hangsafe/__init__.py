@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from hangsafe._device.dtypes import float64 as double
     from hangsafe._device.dtypes import int32 as int
     from hangsafe._device.dtypes import int64 as long
+    from hangsafe._names.hs import *  # noqa: F403
     from hangsafe._progress_bar import progress
     from hangsafe._record.agent import watch
     from hangsafe._record.runtime import expect_wait
@@ -28,105 +29,7 @@ if TYPE_CHECKING:
     from hangsafe._tensor.autocasting import autocast
     from hangsafe._tensor.capture import capture
     from hangsafe._tensor.modes import enable_grad, is_grad_enabled, no_grad, set_grad_enabled
-    from hangsafe._tensor.ops.activations import log_softmax, relu, softmax
-    from hangsafe._tensor.ops.arithmetic import (
-        add,
-        allclose,
-        clamp,
-        div,
-        eq,
-        equal,
-        ge,
-        gt,
-        isclose,
-        le,
-        lt,
-        maximum,
-        minimum,
-        mul,
-        ne,
-        pow,
-        remainder,
-        square,
-        sub,
-        where,
-    )
-    from hangsafe._tensor.ops.convert import channels_last, clone, contiguous_format, preserve_format
-    from hangsafe._tensor.ops.creation import (
-        arange,
-        as_tensor,
-        empty,
-        empty_like,
-        from_numpy,
-        full,
-        full_like,
-        ones,
-        ones_like,
-        rand,
-        rand_like,
-        randint,
-        randn,
-        randn_like,
-        randperm,
-        tensor,
-        zeros,
-        zeros_like,
-    )
-    from hangsafe._tensor.ops.functions import (
-        abs,
-        ceil,
-        cos,
-        exp,
-        floor,
-        isfinite,
-        isinf,
-        isnan,
-        log,
-        log1p,
-        neg,
-        reciprocal,
-        round,
-        rsqrt,
-        sigmoid,
-        sign,
-        sin,
-        sqrt,
-        tanh,
-    )
-    from hangsafe._tensor.ops.indexing import gather, index_select
-    from hangsafe._tensor.ops.interop import from_dlpack
-    from hangsafe._tensor.ops.products import matmul
-    from hangsafe._tensor.ops.reductions import (
-        all,
-        amax,
-        amin,
-        any,
-        argmax,
-        argmin,
-        max,
-        mean,
-        min,
-        norm,
-        std,
-        sum,
-        topk,
-        var,
-    )
-    from hangsafe._tensor.ops.shapes import (
-        cat,
-        chunk,
-        flatten,
-        flip,
-        narrow,
-        permute,
-        reshape,
-        split,
-        squeeze,
-        stack,
-        transpose,
-        unbind,
-        unsqueeze,
-    )
+    from hangsafe._tensor.ops.convert import channels_last, contiguous_format, preserve_format
     from hangsafe._tensor.tensor import Tensor
     from hangsafe.errors import DeadlockError
 
@@ -139,25 +42,7 @@ _NAMES = {
     "_tensor.capture": "capture",
     "_device.dtypes": "bfloat16 float16 float32 float64 int8 int16 int32 int64 uint8",
     "errors": "DeadlockError",
-    "_tensor.ops.activations": "log_softmax relu softmax",
-    "_tensor.ops.arithmetic": (
-        "add allclose clamp div eq equal ge gt isclose le lt maximum minimum mul ne pow remainder square sub where"
-    ),
-    "_tensor.ops.convert": "channels_last clone contiguous_format preserve_format",
-    "_tensor.ops.creation": (
-        "arange as_tensor empty empty_like from_numpy full full_like ones ones_like rand rand_like "
-        "randint randn randn_like randperm tensor zeros zeros_like"
-    ),
-    "_tensor.ops.functions": (
-        "abs ceil cos exp floor isfinite isinf isnan log log1p neg reciprocal round rsqrt sigmoid sign sin sqrt tanh"
-    ),
-    "_tensor.ops.indexing": "gather index_select",
-    "_tensor.ops.interop": "from_dlpack",
-    "_tensor.ops.products": "matmul",
-    "_tensor.ops.reductions": "all amax amin any argmax argmin max mean min norm std sum topk var",
-    "_tensor.ops.shapes": (
-        "cat chunk flatten flip narrow permute reshape split squeeze stack transpose unbind unsqueeze"
-    ),
+    "_tensor.ops.convert": "channels_last contiguous_format preserve_format",
     "_progress_bar": "progress",
     "_base.capturing": "CaptureError",
     "_record.runtime": "expect_wait",
@@ -178,7 +63,15 @@ _HOMES |= {name: ("_device.dtypes", original) for name, original in _OTHER_TYPE_
 
 
 def __dir__() -> list[str]:
-    return sorted([*_MODULES, *_HOMES])
+    return sorted([*_MODULES, *_HOMES, *_ops()])
+
+
+def _imported(module: str) -> object:
+    return __import__(module, fromlist=["__name__"])
+
+
+def _ops() -> dict[str, object]:
+    return vars(_imported("hangsafe._tensor.ops.registry"))["PLACES"]["hs"]
 
 
 if not TYPE_CHECKING:  # so that a type checker still reports unknown names
@@ -188,24 +81,25 @@ if not TYPE_CHECKING:  # so that a type checker still reports unknown names
             return _imported(f"hangsafe.{name}")
         if name == "__version__":
             return _imported("importlib.metadata").version("hangsafe")
-        if name not in _HOMES:
-            raise _unknown(name)
-        module, original = _HOMES[name]
-        value = globals()[name] = getattr(_imported(f"hangsafe.{module}"), original)
+        if name in _HOMES:
+            module, original = _HOMES[name]
+            value = getattr(_imported(f"hangsafe.{module}"), original)
+        else:
+            value = _op(name)
+        globals()[name] = value
         return value
 
-    def _imported(module: str) -> object:
-        return __import__(module, fromlist=["__name__"])
 
-
-def _unknown(name: str) -> AttributeError:
+def _op(name: str) -> object:
     import os
 
     message = f"module 'hangsafe' has no attribute {name!r}"
     # `from hangsafe import submodule` also asks here first, and must stay cheap.
     path = os.path.join(os.path.dirname(__file__), name)
     if name.startswith("_") or os.path.exists(f"{path}.py") or os.path.isdir(path):
-        return AttributeError(message)
+        raise AttributeError(message)
+    if name in (ops := _ops()):
+        return ops[name]
     from hangsafe._base.settings import nearest
 
-    return AttributeError(f"{message}. Did you mean {nearest(name, __dir__())!r}?")
+    raise AttributeError(f"{message}. Did you mean {nearest(name, __dir__())!r}?")

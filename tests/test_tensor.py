@@ -1,17 +1,17 @@
 import copy
 import pickle
-import re
 import subprocess
 import sys
 import weakref
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 import hangsafe as hs
+from hangsafe._tensor.ops.inplace import overwriting
 from hangsafe.nn import functional as F
+from tests import names
 from tests.calls import backend_calls
 from tests.nn.guards import record, still_holds
 
@@ -25,12 +25,18 @@ def test_importing_loads_no_numpy():
     subprocess.run([sys.executable, "-c", script], check=True, timeout=100)
 
 
-def test_every_public_name_exists_and_is_documented():
-    pages = "".join(page.read_text() for page in (Path(__file__).parents[1] / "docs").glob("*.md"))
-    words = set(re.findall(r"\w+", pages))
-    for owner, names in ((hs, dir(hs)), (F, F.__all__), (hs.Tensor, dir(hs.Tensor))):
-        public = [name for name in names if not name.startswith("_")]
-        assert [name for name in public if name not in words or not hasattr(owner, name)] == []
+def test_type_checkers_and_the_manual_have_every_name():
+    assert [path.name for path, text in names.files().items() if path.read_text() != text] == [], "run `make names`"
+
+
+def test_one_function_gives_an_op_its_in_place_form():
+    def scaled_sum(input, other, *, scale=1):
+        return (input + other) * scale
+
+    method, x, y = overwriting("scaled_sum_", scaled_sum), hs.ones(2), hs.ones(2, requires_grad=True)
+    assert method(x, other=y, scale=3) is x
+    x.sum().backward()
+    assert (x.tolist(), y.grad.tolist()) == ([6, 6], [3, 3])
 
 
 @pytest.mark.parametrize("data", [1.5, 2, True, [], [[1, 2]], [1, 2.5], np.ones(2), np.float16(1), np.ones(2, "u1")])

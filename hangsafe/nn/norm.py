@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import hangsafe as hs
 from hangsafe._base.checks import keywords
 from hangsafe._device.dtypes import DType, int64
-from hangsafe._tensor.ops.norm import Sharing, batch_norm
+from hangsafe._tensor.ops.norm import Sharing, normalize_batch
 from hangsafe._tensor.tensor import Tensor
 from hangsafe.nn import init
 from hangsafe.nn.layers import count
@@ -70,7 +70,7 @@ class _BatchNorm(Module):
         if self.training and not self.track_running_stats:
             mean = var = batches = None
         from_batch = self.training or mean is None
-        return batch_norm(
+        return normalize_batch(
             input, mean, var, self.weight, self.bias, from_batch, self.momentum, self.eps, batches, self._sharing()
         )
 

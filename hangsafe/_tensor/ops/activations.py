@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from hangsafe._base import capturing
-from hangsafe._base.checks import keywords, option
+from hangsafe._base.checks import option
 from hangsafe._device import compute, dtypes
 from hangsafe._device.array import Array
 from hangsafe._device.compute import map as each
@@ -17,6 +17,7 @@ from hangsafe._tensor.graph import result
 from hangsafe._tensor.ops import arguments, shapes
 from hangsafe._tensor.ops.elementwise import unary
 from hangsafe._tensor.ops.inplace import update
+from hangsafe._tensor.ops.registry import export
 from hangsafe._tensor.tensor import Tensor
 
 _relu_derivative = partial(each, "relu_backward")
@@ -30,11 +31,12 @@ def _relu(input: Tensor) -> Tensor:
     return unary("relu", input, _relu_derivative, "output", to_float=False)
 
 
-@keywords
+@export("hs Tensor F")
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
     return relu_(input) if inplace else _relu(input)
 
 
+@export("Tensor")
 def relu_(input: Tensor) -> Tensor:
     return update("relu_", input, _relu, kernel="relu")
 
@@ -49,38 +51,38 @@ def _activate(op: str, input: Tensor, inplace: bool, *constants: float) -> Tenso
     return _run(op, input, inplace, lambda x: unary(op, x, partial(each, f"{op}_backward"), constants=numbers))
 
 
-@keywords
+@export("F")
 def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
     return _activate("leaky_relu", input, inplace, negative_slope)
 
 
-@keywords
+@export("F")
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     return _activate("elu", input, inplace, alpha)
 
 
-@keywords
+@export("F")
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     option("gelu", "approximate", approximate, ("none", "tanh"))
     return _activate("gelu" if approximate == "none" else "gelu_tanh", input, False)
 
 
-@keywords
+@export("F")
 def silu(input: Tensor, inplace: bool = False) -> Tensor:
     return _activate("silu", input, inplace)
 
 
-@keywords
+@export("F")
 def mish(input: Tensor, inplace: bool = False) -> Tensor:
     return _activate("mish", input, inplace)
 
 
-@keywords
+@export("F")
 def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
     return _activate("hardsigmoid", input, inplace)
 
 
-@keywords
+@export("F")
 def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
     return _activate("hardswish", input, inplace)
 
@@ -90,7 +92,7 @@ def _softplus_derivative(grad: Array, x: Array, beta: float, threshold: float) -
     return compute.where(each("gt", scaled, threshold), grad, each("mul", grad, each("sigmoid", scaled)), grad.dtype)
 
 
-@keywords
+@export("F")
 def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     arguments.floating("softplus", input._array)
     return unary("softplus", input, _softplus_derivative, constants=(float(beta), float(threshold)))
@@ -100,7 +102,7 @@ def _hardtanh_derivative(grad: Array, x: Array, low: float, high: float) -> Arra
     return compute.where(each("bitwise_or", each("le", x, low), each("ge", x, high)), 0, grad, grad.dtype)
 
 
-@keywords
+@export("F")
 def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Tensor:
     if min_val > max_val:
         raise ValueError(f"hardtanh: got min_val={min_val} and max_val={max_val}, expected the lower one first")
@@ -109,7 +111,7 @@ def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace
     return _run("hardtanh", input, inplace, lambda x: unary("clamp", x, _hardtanh_derivative, "input", False, bounds))
 
 
-@keywords
+@export("F")
 def relu6(input: Tensor, inplace: bool = False) -> Tensor:
     return hardtanh(input, 0, 6, inplace)
 
@@ -144,12 +146,12 @@ def _minus_log(x: Array, total: Array, dtype: DType) -> Array:
     return each("sub", x, each("log", total), dtype=dtype)
 
 
-@keywords
+@export("hs Tensor F")
 def softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
     return _softmax("softmax", input, dim, dtype)
 
 
-@keywords
+@export("hs Tensor F")
 def log_softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
     return _softmax("log_softmax", input, dim, dtype)
 
@@ -175,14 +177,14 @@ def _dropout(input: Tensor, p: float) -> Tensor:
     return result("dropout", out, (input,), rule, (kept,))
 
 
-@keywords
+@export("F")
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     if not _drops("dropout", input, p, training):
         return input
     return _run("dropout", input, inplace, lambda x: _dropout(x, float(p)))
 
 
-@keywords
+@export("F")
 def dropout2d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """Drops whole channels."""
     shape = input.shape

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hangsafe._base.checks import keywords, option
+from hangsafe._base.checks import option
 from hangsafe._device import compute, dtypes
 from hangsafe._device.array import Array
 from hangsafe._device.compute import map as each
@@ -17,6 +17,7 @@ from hangsafe._tensor.aliasing import aliases_of
 from hangsafe._tensor.graph import result
 from hangsafe._tensor.ops import convert
 from hangsafe._tensor.ops.elementwise import Binary, Method, Operand, align, binary, common_type, ranked, unary
+from hangsafe._tensor.ops.registry import export
 from hangsafe._tensor.tensor import Tensor
 
 Needs = Sequence[bool]
@@ -104,22 +105,22 @@ def scaled(other: Any, alpha: float) -> Any:
     return other if alpha == 1 else other * alpha
 
 
-@keywords
+@export
 def add(input: Tensor, other: Operand, *, alpha: float = 1) -> Tensor:
     return (plus if isinstance(input, Tensor) else _add)(input, scaled(other, alpha))
 
 
-@keywords
+@export
 def sub(input: Tensor, other: Operand, *, alpha: float = 1) -> Tensor:
     return minus(input, scaled(other, alpha))
 
 
-@keywords
+@export
 def mul(input: Tensor, other: Operand) -> Tensor:
     return times(input, other)
 
 
-@keywords
+@export
 def div(input: Tensor, other: Operand, *, rounding_mode: str | None = None) -> Tensor:
     if rounding_mode is None:
         return over(input, other)
@@ -127,27 +128,27 @@ def div(input: Tensor, other: Operand, *, rounding_mode: str | None = None) -> T
     return floor_over(input, other)
 
 
-@keywords
+@export
 def remainder(input: Tensor, other: Operand) -> Tensor:
     return modulo(input, other)
 
 
-@keywords
+@export
 def pow(input: Operand, exponent: Operand) -> Tensor:
     return power(input, exponent)
 
 
-@keywords
+@export
 def square(input: Tensor) -> Tensor:
     return power(input, 2)
 
 
-@keywords
+@export
 def maximum(input: Tensor, other: Tensor) -> Tensor:
     return _maximum(input, other)
 
 
-@keywords
+@export
 def minimum(input: Tensor, other: Tensor) -> Tensor:
     return _minimum(input, other)
 
@@ -163,7 +164,7 @@ def _comparison(op: str) -> Method:
         return apply(input, other)
 
     compare.__name__ = compare.__qualname__ = op
-    return keywords(compare)
+    return export(compare)
 
 
 def _is_narrow_integer(input: Tensor) -> bool:
@@ -184,7 +185,7 @@ def invert(input: Tensor) -> Tensor:
     return unary("bitwise_not", input, None, to_float=False)
 
 
-@keywords
+@export("hs")
 def where(condition: Tensor, input: Operand, other: Operand) -> Tensor:
     if condition._array.dtype is not dtypes.bool_:
         raise TypeError(f"where: got a condition of {condition.dtype}, expected hangsafe.bool")
@@ -201,7 +202,7 @@ def where(condition: Tensor, input: Operand, other: Operand) -> Tensor:
     return result("where", out, inputs, rule, values[:1])
 
 
-@keywords
+@export("Tensor")
 def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
     if mask._array.dtype is not dtypes.bool_:
         raise TypeError(f"masked_fill: got a mask of {mask.dtype}, expected hangsafe.bool")
@@ -210,7 +211,7 @@ def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
     return convert.cast(where(mask, value, input), input.dtype)
 
 
-@keywords
+@export
 def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
     if min is None and max is None:
         raise ValueError("clamp: got no bounds, expected `min`, `max` or both")
@@ -234,7 +235,7 @@ def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None)
     return result("clamp", out, inputs, rule, values)
 
 
-@keywords
+@export
 def isclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
     a, b = convert.detach(input), convert.detach(other)
     gap = minus(_maximum(a, b), _minimum(a, b))
@@ -242,11 +243,11 @@ def isclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8
     return close | (a.isnan() & b.isnan()) if equal_nan else close
 
 
-@keywords
+@export
 def allclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> bool:
     return bool(isclose(input, other, rtol, atol, equal_nan).all())
 
 
-@keywords
+@export
 def equal(input: Tensor, other: Tensor) -> bool:
     return input._array.shape == other._array.shape and bool(eq(input, other).all())

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from hangsafe._base.checks import keywords, unknown_keyword
+from hangsafe._base.checks import unknown_keyword
 from hangsafe._device import backends, compute, dtypes, layout
 from hangsafe._device.array import Array
 from hangsafe._device.dtypes import DType
@@ -14,6 +14,7 @@ from hangsafe._device.layout import Shape
 from hangsafe._tensor.aliasing import note_shared
 from hangsafe._tensor.graph import pass_through, result
 from hangsafe._tensor.ops import arguments
+from hangsafe._tensor.ops.registry import export
 from hangsafe._tensor.tensor import Tensor
 
 
@@ -86,6 +87,7 @@ def parse_to(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Backend | 
     return backend, None if dtype is None else arguments.element_type("to", dtype, dtypes.float32)
 
 
+@export("Tensor")
 def to(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Takes a device, a dtype, both, or a tensor to match. Gives `self` if nothing changes, unless `copy`."""
     backend, dtype = parse_to(args, kwargs)
@@ -96,11 +98,12 @@ def to(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return clone(out) if out is self and kwargs.get("copy") else out
 
 
+@export("Tensor")
 def cpu(self: Tensor) -> Tensor:
     return moved(self, backends.get("cpu"), self.dtype)
 
 
-@keywords
+@export("Tensor")
 def cuda(self: Tensor, device: backends.DeviceLike = None, non_blocking: bool = False) -> Tensor:
     if device is None and self.is_cuda:
         return self
@@ -109,7 +112,7 @@ def cuda(self: Tensor, device: backends.DeviceLike = None, non_blocking: bool = 
     return moved(self, backends.get("cuda" if device is None else device), self.dtype)
 
 
-@keywords
+@export("Tensor")
 def type_as(self: Tensor, other: Tensor) -> Tensor:
     return to(self, other.device, other.dtype)
 
@@ -118,13 +121,13 @@ def caster(dtype: DType) -> Callable[[Tensor], Tensor]:
     return lambda self: cast(self, dtype)
 
 
-@keywords
+@export
 def clone(input: Tensor, *, memory_format: MemoryFormat = preserve_format) -> Tensor:
     x = input._array
     return result("clone", compute.copy(x, strides_for("clone", memory_format, x)), (input,), pass_through)
 
 
-@keywords
+@export("Tensor")
 def is_contiguous(self: Tensor, memory_format: MemoryFormat = contiguous_format) -> bool:
     x = self._array
     if memory_format is channels_last and len(x.shape) != 4:
@@ -132,12 +135,12 @@ def is_contiguous(self: Tensor, memory_format: MemoryFormat = contiguous_format)
     return 0 in x.shape or layout.same_layout(x.shape, x.strides, strides_for("contiguous", memory_format, x))
 
 
-@keywords
+@export("Tensor")
 def contiguous(self: Tensor, memory_format: MemoryFormat = contiguous_format) -> Tensor:
     return self if is_contiguous(self, memory_format) else clone(self, memory_format=memory_format)
 
 
-@keywords
+@export("Tensor")
 def detach(input: Tensor) -> Tensor:
     """The same memory, without history."""
     return note_shared(input, result("detach", input._array, (input,)))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-from hangsafe._base.checks import keywords, option
+from hangsafe._base.checks import option
 from hangsafe._device import compute, dtypes, layout
 from hangsafe._device.array import Array
 from hangsafe._device.interface import Convolution
@@ -16,6 +16,7 @@ from hangsafe._tensor.graph import result
 from hangsafe._tensor.ops import arguments, creation, shapes
 from hangsafe._tensor.ops.arguments import Dims
 from hangsafe._tensor.ops.products import checked_bias
+from hangsafe._tensor.ops.registry import export
 from hangsafe._tensor.tensor import Tensor
 
 
@@ -54,7 +55,7 @@ def _plan(
     return conv, (shape[0], kernel[0], *size), lopsided if any(lopsided) else None
 
 
-@keywords
+@export("F")
 def conv2d(
     input: Tensor,
     weight: Tensor,
@@ -97,7 +98,7 @@ def conv2d(
     return result("conv2d", out, (input, weight, bias), rule, saved)
 
 
-@keywords
+@export("F")
 def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
     """`pad` is (before, after) for the last dimension, then for the one before it, and so on. Negative ones crop."""
     x = input._array

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from hangsafe._base import capturing
-from hangsafe._base.checks import keywords
 from hangsafe._device import backends, compute, dtypes, layout
 from hangsafe._device.array import Array
 from hangsafe._device.backends import DeviceLike
@@ -18,12 +17,13 @@ from hangsafe._device.interface import Backend, Scalar
 from hangsafe._device.layout import Shape
 from hangsafe._tensor.ops import arguments, convert, interop
 from hangsafe._tensor.ops.elementwise import ranked
+from hangsafe._tensor.ops.registry import export
 from hangsafe._tensor.tensor import Tensor
 
 Size = int | Sequence[int]
 
 
-@keywords
+@export("hs")
 def tensor(data: Any, dtype: DType | None = None, device: DeviceLike = None, requires_grad: bool = False) -> Tensor:
     """A copy of a number, nested lists, a NumPy array or a tensor. Python floats become float32."""
     if isinstance(data, Tensor):
@@ -53,7 +53,7 @@ def _holds_python_floats(data: object) -> bool:
     return type(data) is float
 
 
-@keywords
+@export("hs")
 def as_tensor(data: Any, dtype: DType | None = None, device: DeviceLike = None) -> Tensor:
     """Like `tensor`, but shares memory, and a tensor's history, where it can."""
     if isinstance(data, np.ndarray) and (device is None or backends.device(device).type == "cpu"):
@@ -64,7 +64,7 @@ def as_tensor(data: Any, dtype: DType | None = None, device: DeviceLike = None) 
     return tensor(data, dtype, device)
 
 
-@keywords
+@export("hs")
 def from_numpy(ndarray: np.ndarray[Any, Any]) -> Tensor:
     """Shares the array's memory, unless it is read-only, reversed, unaligned or byte-swapped: those are copied."""
     if not isinstance(ndarray, np.ndarray):
@@ -91,7 +91,7 @@ def fill_value(op: str, value: object, dtype: DType) -> Scalar:
     return int(number)
 
 
-@keywords
+@export("hs")
 def full(
     size: Size,
     fill_value: Scalar,
@@ -145,7 +145,7 @@ def _by_size(op: str) -> Callable[..., Tensor]:
         return Tensor(_make(op, backends.get(device), shape, dtype), requires_grad)
 
     create.__name__ = create.__qualname__ = op
-    return keywords(create)
+    return export("hs")(create)
 
 
 def _by_example(op: str) -> Callable[..., Tensor]:
@@ -163,7 +163,7 @@ def _by_example(op: str) -> Callable[..., Tensor]:
         return Tensor(_make(op, backend, x.shape, dtype, convert.strides_for(op, memory_format, x)), requires_grad)
 
     create.__name__ = create.__qualname__ = op
-    return keywords(create)
+    return export("hs")(create)
 
 
 empty: Callable[..., Tensor] = _by_size("empty")
@@ -178,7 +178,7 @@ rand_like: Callable[..., Tensor] = _by_example("rand_like")
 randn_like: Callable[..., Tensor] = _by_example("randn_like")
 
 
-@keywords
+@export("hs")
 def full_like(
     input: Tensor,
     fill_value: Scalar,
@@ -194,7 +194,7 @@ def full_like(
     return Tensor(out, requires_grad)
 
 
-@keywords
+@export("hs")
 def arange(
     start: float = 0,
     end: float | None = None,
@@ -217,7 +217,7 @@ def arange(
     return Tensor(compute.cast(out, dtype), requires_grad)
 
 
-@keywords
+@export("hs")
 def randint(
     low: int = 0,
     high: Any = None,
@@ -242,7 +242,7 @@ def randint(
     return Tensor(compute.cast(compute.map("add", compute.map("minimum", steps, high - low - 1), low), dtype))
 
 
-@keywords
+@export("hs")
 def randperm(n: int, *, dtype: DType | None = None, device: DeviceLike = None) -> Tensor:
     capturing.refuse("randperm, which runs on the host,", "draw it outside the step and pass it in")
     host = backends.get("cpu")

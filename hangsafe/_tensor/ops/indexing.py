@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from hangsafe._base.checks import keywords
 from hangsafe._device import compute, dtypes, layout
 from hangsafe._device.array import Array
 from hangsafe._device.compute import map as each
@@ -17,6 +16,7 @@ from hangsafe._tensor.aliasing import note_view
 from hangsafe._tensor.graph import result
 from hangsafe._tensor.modes import no_grad
 from hangsafe._tensor.ops import arguments, arithmetic, convert, creation, inplace, shapes
+from hangsafe._tensor.ops.registry import export
 from hangsafe._tensor.tensor import Tensor
 
 Basic = list[int | slice | None]  # one entry for each axis, and None for each new one
@@ -269,7 +269,7 @@ def _checked_index(op: str, input: Tensor, dim: int, index: Tensor) -> tuple[int
     return arguments.axis(op, dim, len(input.shape)), compute.cast(index._array, dtypes.int64)
 
 
-@keywords
+@export
 def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
     axis, positions = _checked_index("gather", input, dim, index)
     wanted = compute.replaced(positions.shape, axis, input.shape[axis])
@@ -283,7 +283,7 @@ def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
     return _gathered("gather", input, axis, positions)
 
 
-@keywords
+@export
 def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     axis, positions = _checked_index("index_select", input, dim, index)
     if len(positions.shape) > 1:

@@ -6,11 +6,11 @@ the difference, which saves a copy and lets the op fuse.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 from hangsafe._base import capturing
-from hangsafe._base.checks import keywords
 from hangsafe._device import compute, dtypes, layout
 from hangsafe._device.array import Array
 from hangsafe._device.dtypes import DType
@@ -21,6 +21,7 @@ from hangsafe._tensor.graph import result
 from hangsafe._tensor.modes import state
 from hangsafe._tensor.ops import arguments, arithmetic, convert, creation
 from hangsafe._tensor.ops.elementwise import Method, Operand, align, common_type, ranked
+from hangsafe._tensor.ops.registry import export
 from hangsafe._tensor.tensor import Tensor
 
 
@@ -48,6 +49,20 @@ def update(op: str, target: Tensor, function: Callable[..., Tensor], *others: An
     target._node, target._requires_grad = new._node, new._requires_grad
     aliasing.aliases_of(array.storage).pinned = True  # a captured graph may have its address
     return target
+
+
+def overwriting(name: str, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """The in-place form of an op."""
+
+    @functools.wraps(function)
+    def method(self: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+        def compute(old: Tensor, *values: Any) -> Tensor:
+            return function(old, *values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
+
+        return update(name, self, compute, *args, *kwargs.values())
+
+    method.__name__ = method.__qualname__ = name
+    return method
 
 
 def needs_history(*operands: object) -> bool:
@@ -124,7 +139,7 @@ def _binary(op: str, kernel: str | None, function: Callable[..., Tensor]) -> Met
         return update(op, self, function, other, kernel=kernel)
 
     method.__name__ = method.__qualname__ = op
-    return keywords(method)
+    return export("Tensor")(method)
 
 
 mul_: Method = _binary("mul_", "mul", arithmetic.times)
@@ -137,22 +152,22 @@ bitwise_or_: Method = _binary("bitwise_or_", None, arithmetic.bit_or)
 bitwise_xor_: Method = _binary("bitwise_xor_", None, arithmetic.bit_xor)
 
 
-@keywords
+@export("Tensor")
 def add_(self: Tensor, other: Operand, *, alpha: float = 1) -> Tensor:
     return update("add_", self, arithmetic.plus, arithmetic.scaled(other, alpha), kernel="add")
 
 
-@keywords
+@export("Tensor")
 def sub_(self: Tensor, other: Operand, *, alpha: float = 1) -> Tensor:
     return update("sub_", self, arithmetic.minus, arithmetic.scaled(other, alpha), kernel="sub")
 
 
-@keywords
+@export("Tensor")
 def clamp_(self: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
     return update("clamp_", self, arithmetic.clamp, min, max)
 
 
-@keywords
+@export("Tensor")
 def masked_fill_(self: Tensor, mask: Tensor, value: Operand) -> Tensor:
     return update("masked_fill_", self, arithmetic.masked_fill, mask, value)
 
@@ -185,16 +200,17 @@ def _replace_rule(grad: Array, needs: list[bool]) -> tuple[Array | None, Array]:
     return compute.full(grad.backend, grad.shape, 0, grad.dtype) if needs[0] else None, grad
 
 
-@keywords
+@export("Tensor")
 def copy_(self: Tensor, src: Tensor, non_blocking: bool = False) -> Tensor:
     return assign("copy_", self, src)
 
 
-@keywords
+@export("Tensor")
 def fill_(self: Tensor, value: Operand) -> Tensor:
     return assign("fill_", self, value)
 
 
+@export("Tensor")
 def zero_(self: Tensor) -> Tensor:
     return assign("zero_", self, 0)
 
@@ -207,14 +223,14 @@ def _randomize(op: str, target: Tensor, kind: Any, scale: float, shift: float) -
     return assign(op, target, Tensor(compute.map("add", compute.map("mul", values, scale), shift)))
 
 
-@keywords
+@export("Tensor")
 def uniform_(self: Tensor, a: float = 0.0, b: float = 1.0) -> Tensor:
     if not a <= b:
         raise ValueError(f"uniform_: got bounds {a} and {b}, expected the lower one first")
     return _randomize("uniform_", self, "uniform", float(b - a), float(a))
 
 
-@keywords
+@export("Tensor")
 def normal_(self: Tensor, mean: float = 0.0, std: float = 1.0) -> Tensor:
     if not std >= 0:
         raise ValueError(f"normal_: got std={std}, expected 0 or more")

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from hangsafe._base.checks import keywords
 from hangsafe._device import backends, compute, dtypes, layout
 from hangsafe._tensor.aliasing import aliases_of, check_writable
 from hangsafe._tensor.ops import convert
+from hangsafe._tensor.ops.registry import export
 from hangsafe._tensor.tensor import Tensor
 
 _DLPACK_CPU, _DLPACK_CUDA, _DLPACK_PINNED = 1, 2, 3
@@ -23,6 +23,7 @@ def _values(tensor: Tensor, what: str) -> np.ndarray[Any, Any]:
     return x.backend.to_host(x, what)
 
 
+@export("Tensor")
 def numpy(self: Tensor) -> np.ndarray[Any, Any]:
     """A copy, from any device. bfloat16 becomes float32."""
     return _values(self, ".numpy()")
@@ -34,6 +35,7 @@ def as_array(self: Tensor, dtype: Any = None, copy: bool | None = None) -> np.nd
     return np.asarray(_values(self, "conversion to a NumPy array"), dtype)
 
 
+@export("Tensor")
 def tolist(self: Tensor) -> Any:
     return _values(self, ".tolist()").tolist()
 
@@ -44,6 +46,7 @@ def only_value(tensor: Tensor, what: str) -> Any:
     return _values(tensor, what).item()
 
 
+@export("Tensor")
 def item(self: Tensor) -> Any:
     return only_value(self, ".item()")
 
@@ -98,7 +101,7 @@ def to_dlpack(
     return x.backend.to_dlpack(x, stream)
 
 
-@keywords
+@export("hs")
 def from_dlpack(ext_tensor: Any) -> Tensor:
     """Shares memory with a NumPy, CuPy or PyTorch array."""
     if isinstance(ext_tensor, Tensor):

@@ -6,12 +6,13 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from hangsafe._base.checks import keywords, option
+from hangsafe._base.checks import option
 from hangsafe._device import compute, dtypes
 from hangsafe._device.array import Array
 from hangsafe._tensor import autocasting
 from hangsafe._tensor.graph import result
 from hangsafe._tensor.ops import activations, arguments, arithmetic, convert, indexing, shapes
+from hangsafe._tensor.ops.registry import export
 from hangsafe._tensor.tensor import Tensor
 
 _REDUCTIONS = ("mean", "sum", "none")
@@ -45,7 +46,7 @@ def _classes(op: str, input: Tensor, target: Tensor) -> Tensor:
     return convert.cast(target, dtypes.int64)
 
 
-@keywords
+@export("F")
 def cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -97,7 +98,7 @@ def _in_range(classes: Tensor, count: int) -> Tensor:
     return arithmetic.where(classes < 0, classes - count, classes)
 
 
-@keywords
+@export("F")
 def nll_loss(
     input: Tensor, target: Tensor, weight: Tensor | None = None, *, ignore_index: int = -100, reduction: str = "mean"
 ) -> Tensor:
@@ -116,7 +117,7 @@ def nll_loss(
     return convert.cast(loss, autocasting.raised(input._array))
 
 
-@keywords
+@export("F")
 def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
     x = arguments.floating("mse_loss", input._array)
     arguments.same_device("mse_loss", x, target._array)
@@ -131,7 +132,7 @@ def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tenso
     return convert.cast(_reduced(arithmetic.power(errors, 2), reduction), dtype)
 
 
-@keywords
+@export("F")
 def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     x = tensor._array
     if x.dtype.is_floating_point or x.dtype is dtypes.bool_:

@@ -1,10 +1,13 @@
-"""The ops that are also methods and operators of Tensor."""
+"""Gives Tensor its operators and properties, and the methods that the files beside this one export."""
 
 from __future__ import annotations
 
 import builtins
+import importlib
+import os
+import pkgutil
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,7 +15,6 @@ from hangsafe._base.checks import keywords
 from hangsafe._device import dtypes
 from hangsafe._tensor.backward import backward
 from hangsafe._tensor.ops import (
-    activations,
     arithmetic,
     convert,
     creation,
@@ -21,10 +23,10 @@ from hangsafe._tensor.ops import (
     inplace,
     interop,
     products,
-    reductions,
     shapes,
 )
 from hangsafe._tensor.ops.elementwise import Operand
+from hangsafe._tensor.ops.registry import IN_PLACE, PLACES
 from hangsafe._tensor.tensor import Tensor
 
 
@@ -50,7 +52,13 @@ def where(self: Tensor, condition: Tensor, other: Operand) -> Tensor:
     return arithmetic.where(condition, self, other)
 
 
-class Methods:
+if TYPE_CHECKING:
+    from hangsafe._names.Tensor import Exported
+else:
+    Exported = object
+
+
+class Methods(Exported):
     """To a type checker, the base class of Tensor. At run time its contents are copied into Tensor."""
 
     __add__ = __radd__ = arithmetic.plus
@@ -63,121 +71,41 @@ class Methods:
     __and__ = __rand__ = arithmetic.bit_and
     __or__ = __ror__ = arithmetic.bit_or
     __xor__ = __rxor__ = arithmetic.bit_xor
-    __matmul__ = matmul = products.matmul
+    __matmul__ = products.matmul
     __rsub__ = _reflected(arithmetic.minus)
     __rtruediv__ = _reflected(arithmetic.over)
     __rfloordiv__ = _reflected(arithmetic.floor_over)
     __rmod__ = _reflected(arithmetic.modulo)
     __rpow__ = _reflected(arithmetic.power)
-    __neg__ = neg = functions.neg
-    __abs__ = abs = functions.abs
+    __neg__ = functions.neg
+    __abs__ = functions.abs
     __invert__ = arithmetic.invert
 
     __eq__ = _equality(arithmetic.eq)
     __ne__ = _equality(arithmetic.ne)
-    __lt__ = lt = arithmetic.lt
-    __le__ = le = arithmetic.le
-    __gt__ = gt = arithmetic.gt
-    __ge__ = ge = arithmetic.ge
-    eq = arithmetic.eq
-    ne = arithmetic.ne
-    equal = arithmetic.equal
-    allclose = arithmetic.allclose
-    isclose = arithmetic.isclose
+    __lt__ = arithmetic.lt
+    __le__ = arithmetic.le
+    __gt__ = arithmetic.gt
+    __ge__ = arithmetic.ge
 
-    __iadd__ = add_ = inplace.add_
-    __isub__ = sub_ = inplace.sub_
-    __imul__ = mul_ = inplace.mul_
-    __itruediv__ = div_ = inplace.div_
-    __ipow__ = pow_ = inplace.pow_
+    __iadd__ = inplace.add_
+    __isub__ = inplace.sub_
+    __imul__ = inplace.mul_
+    __itruediv__ = inplace.div_
+    __ipow__ = inplace.pow_
     __ifloordiv__ = inplace.floor_divide_
     __imod__ = inplace.remainder_
     __iand__ = inplace.bitwise_and_
     __ior__ = inplace.bitwise_or_
     __ixor__ = inplace.bitwise_xor_
-    clamp_ = inplace.clamp_
-    masked_fill_ = inplace.masked_fill_
-    copy_ = inplace.copy_
-    fill_ = inplace.fill_
-    zero_ = inplace.zero_
-    uniform_ = inplace.uniform_
-    normal_ = inplace.normal_
-    relu_ = activations.relu_
 
-    add = arithmetic.add
-    sub = arithmetic.sub
-    mul = arithmetic.mul
-    div = arithmetic.div
-    remainder = arithmetic.remainder
-    pow = arithmetic.pow
-    square = arithmetic.square
-    maximum = arithmetic.maximum
-    minimum = arithmetic.minimum
-    clamp = arithmetic.clamp
-    masked_fill = arithmetic.masked_fill
     where = where
-    sign = functions.sign
-    reciprocal = functions.reciprocal
-    sqrt = functions.sqrt
-    rsqrt = functions.rsqrt
-    exp = functions.exp
-    log = functions.log
-    log1p = functions.log1p
-    sin = functions.sin
-    cos = functions.cos
-    sigmoid = functions.sigmoid
-    tanh = functions.tanh
-    floor = functions.floor
-    ceil = functions.ceil
-    round = functions.round
-    isnan = functions.isnan
-    isinf = functions.isinf
-    isfinite = functions.isfinite
-    relu = activations.relu
-    softmax = activations.softmax
-    log_softmax = activations.log_softmax
 
-    sum = reductions.sum
-    mean = reductions.mean
-    max = reductions.max
-    min = reductions.min
-    amax = reductions.amax
-    amin = reductions.amin
-    argmax = reductions.argmax
-    argmin = reductions.argmin
-    topk = reductions.topk
-    any = reductions.any
-    all = reductions.all
-    var = reductions.var
-    std = reductions.std
-    norm = reductions.norm
-
-    size = shapes.size
-    stride = shapes.stride
-    reshape = shapes.reshape
-    view = shapes.view
-    view_as = shapes.view_as
-    flatten = shapes.flatten
-    squeeze = shapes.squeeze
-    unsqueeze = shapes.unsqueeze
-    permute = shapes.permute
-    transpose = shapes.transpose
-    t = shapes.t
     T = property(shapes.reverse_axes)
-    expand = shapes.expand
-    expand_as = shapes.expand_as
-    repeat = shapes.repeat
-    flip = shapes.flip
-    narrow = shapes.narrow
-    split = shapes.split
-    chunk = shapes.chunk
-    unbind = shapes.unbind
 
     __getitem__ = indexing.getitem
     __setitem__ = indexing.setitem
     __iter__ = indexing.iterate
-    gather = indexing.gather
-    index_select = indexing.index_select
 
     new_empty = _like_self(creation.empty)
     new_zeros = _like_self(creation.zeros)
@@ -186,15 +114,7 @@ class Methods:
     new_tensor = _like_self(creation.tensor)
 
     backward = backward
-    clone = convert.clone
-    detach = convert.detach
     data = property(convert.detach, convert.set_data)
-    contiguous = convert.contiguous
-    is_contiguous = convert.is_contiguous
-    to = convert.to
-    cpu = convert.cpu
-    cuda = convert.cuda
-    type_as = convert.type_as
     bool = convert.caster(dtypes.bool_)
     byte = convert.caster(dtypes.uint8)
     int = convert.caster(dtypes.int32)
@@ -204,9 +124,6 @@ class Methods:
     float = convert.caster(dtypes.float32)
     double = convert.caster(dtypes.float64)
 
-    numpy = interop.numpy
-    item = interop.item
-    tolist = interop.tolist
     __array__ = interop.as_array
     __index__ = interop.as_index
     __format__ = interop.formatted
@@ -226,6 +143,13 @@ class Methods:
         return float(interop.only_value(self, "float() of a tensor"))
 
 
-for _name, _value in vars(Methods).items():
-    if callable(_value) or isinstance(_value, property):
-        setattr(Tensor, _name, _value)
+def _attach() -> None:
+    for family in pkgutil.iter_modules([os.path.dirname(__file__)]):
+        importlib.import_module(f"{__package__}.{family.name}")
+    own = {name: value for name, value in vars(Methods).items() if callable(value) or isinstance(value, property)}
+    overwriting = {name: inplace.overwriting(name, function) for name, function in PLACES[IN_PLACE].items()}
+    for name, value in (overwriting | PLACES["Tensor"] | own).items():
+        setattr(Tensor, name, value)
+
+
+_attach()

@@ -10,13 +10,28 @@ from hangsafe._device.interface import Running
 from hangsafe._tensor import fusion
 from hangsafe._tensor.norm_gradients import Combine
 from hangsafe._tensor.ops import arguments, shapes
+from hangsafe._tensor.ops.registry import export
 from hangsafe._tensor.tensor import Tensor
 
 # From x, weight, bias, the running statistics and eps: the whole batch's statistics, and how to share the backward.
 Sharing = Callable[[Array, Array | None, Array | None, Running | None, float], tuple[Array, Combine]]
 
 
+@export("F")
 def batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    return normalize_batch(input, running_mean, running_var, weight, bias, training, momentum, eps)
+
+
+def normalize_batch(
     x: Tensor,
     running_mean: Tensor | None,
     running_var: Tensor | None,
@@ -41,7 +56,9 @@ def batch_norm(
         raise ValueError(f"batch_norm: got input of shape {shape}, expected more than 1 value per channel in training")
     if len(shape) != 4:
         images = shapes.reshaped(x, (*shape[:2], math.prod(shape[2:]), 1))
-        out = batch_norm(images, running_mean, running_var, weight, bias, training, momentum, eps, batches, sharing)
+        out = normalize_batch(
+            images, running_mean, running_var, weight, bias, training, momentum, eps, batches, sharing
+        )
         return shapes.reshaped(out, shape)
 
     mean, var = per_channel("running_mean", running_mean, array), per_channel("running_var", running_var, array)

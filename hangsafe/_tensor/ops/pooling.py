@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
-from hangsafe._base.checks import keywords, option
+from hangsafe._base.checks import option
 from hangsafe._device.array import Array
 from hangsafe._device.interface import Resize, Window
 from hangsafe._device.layout import Shape
@@ -15,6 +15,7 @@ from hangsafe._tensor import fusion
 from hangsafe._tensor.graph import result
 from hangsafe._tensor.ops import arguments, shapes
 from hangsafe._tensor.ops.arguments import Dims, hashable
+from hangsafe._tensor.ops.registry import export
 from hangsafe._tensor.tensor import Tensor
 
 
@@ -73,7 +74,7 @@ def _average(input: Tensor, window: Window, shape: Shape) -> Tensor:
     return result("avg_pool2d", out, (input,), lambda grad, needs: (backend.avg_pool2d_backward(grad, window, before),))
 
 
-@keywords
+@export("F")
 def max_pool2d(
     input: Tensor,
     kernel_size: Dims,
@@ -86,7 +87,7 @@ def max_pool2d(
     return _pool(_max, input, *_plan("max_pool2d", _image_size("max_pool2d", input), *options))
 
 
-@keywords
+@export("F")
 def avg_pool2d(
     input: Tensor,
     kernel_size: Dims,
@@ -107,17 +108,17 @@ def _adapted(op: str, input: Tensor, output_size: Any) -> Shape:
     return arguments.pair(op, "output_size", output_size, 1)
 
 
-@keywords
+@export("F")
 def adaptive_avg_pool2d(input: Tensor, output_size: int | Sequence[int | None]) -> Tensor:
     return _pool(_average, input, Window(None), _adapted("adaptive_avg_pool2d", input, output_size))
 
 
-@keywords
+@export("F")
 def adaptive_max_pool2d(input: Tensor, output_size: int | Sequence[int | None]) -> Tensor:
     return _pool(_max, input, Window(None), _adapted("adaptive_max_pool2d", input, output_size))
 
 
-@keywords
+@export("F")
 def interpolate(
     input: Tensor,
     size: Dims | None = None,

@@ -6,13 +6,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from hangsafe._base.checks import keywords
 from hangsafe._device import compute
 from hangsafe._device.array import Array
 from hangsafe._device.layout import Shape
 from hangsafe._tensor import autocasting
 from hangsafe._tensor.graph import result
 from hangsafe._tensor.ops import arguments
+from hangsafe._tensor.ops.registry import export
 from hangsafe._tensor.tensor import Tensor
 
 
@@ -33,7 +33,7 @@ def _product(a: Array, b: Array, batch: Shape) -> Array:
     return a.backend.matmul(compute.expand(a, batch + a.shape[-2:]), compute.expand(b, batch + b.shape[-2:]))
 
 
-@keywords
+@export
 def matmul(input: Tensor, other: Tensor) -> Tensor:
     a, b = _operands("matmul", input, other)
     left, right = a.shape, b.shape
@@ -64,7 +64,7 @@ def matmul(input: Tensor, other: Tensor) -> Tensor:
     return result("matmul", compute.reshape(out, shape), (input, other), rule, saved)
 
 
-@keywords
+@export("F")
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     x, w = _operands("linear", input, weight)
     if len(w.shape) != 2:

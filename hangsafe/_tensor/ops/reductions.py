@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from hangsafe._base.checks import keywords, option
+from hangsafe._base.checks import option
 from hangsafe._device import compute, dtypes
 from hangsafe._device.array import Array
 from hangsafe._device.compute import map as each
@@ -17,6 +17,7 @@ from hangsafe._tensor import autocasting
 from hangsafe._tensor.graph import result
 from hangsafe._tensor.ops import arguments, arithmetic, convert, functions, indexing, shapes
 from hangsafe._tensor.ops.arguments import Dims
+from hangsafe._tensor.ops.registry import export
 from hangsafe._tensor.tensor import Tensor
 
 
@@ -51,7 +52,7 @@ def _summed(op: str, input: Tensor, axes: Shape, keepdim: bool, dtype: DType, sc
     return result(op, _dropped(total, axes, keepdim), (input,), rule)
 
 
-@keywords
+@export
 def sum(input: Tensor, dim: Dims | None = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
     x = input._array
     dtype = arguments.element_type("sum", dtype, autocasting.raised(x) if x.dtype.is_floating_point else dtypes.int64)
@@ -60,7 +61,7 @@ def sum(input: Tensor, dim: Dims | None = None, keepdim: bool = False, *, dtype:
     return _summed("sum", input, arguments.axes("sum", dim, len(x.shape)), keepdim, dtype, 1.0)
 
 
-@keywords
+@export
 def mean(input: Tensor, dim: Dims | None = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
     x = input._array
     dtype = arguments.element_type("mean", dtype, x.dtype)
@@ -91,12 +92,12 @@ def _extreme(op: str, input: Tensor, dim: Dims | None, keepdim: bool) -> Tensor:
     return result(op, _dropped(best, axes, keepdim), (input,), rule, (x, best))
 
 
-@keywords
+@export
 def amax(input: Tensor, dim: Dims = (), keepdim: bool = False) -> Tensor:
     return _extreme("amax", input, dim, keepdim)
 
 
-@keywords
+@export
 def amin(input: Tensor, dim: Dims = (), keepdim: bool = False) -> Tensor:
     return _extreme("amin", input, dim, keepdim)
 
@@ -107,12 +108,12 @@ def _position(op: str, input: Tensor, dim: int | None, keepdim: bool) -> Tensor:
     return result(op, _dropped(_reduce("arg" + op[-3:], x, axes, dtypes.int64), axes, keepdim), (input,))
 
 
-@keywords
+@export
 def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     return _position("argmax", input, dim, keepdim)
 
 
-@keywords
+@export
 def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     return _position("argmin", input, dim, keepdim)
 
@@ -123,7 +124,7 @@ def _extremes(op: str, input: Tensor, dim: int, keepdim: bool) -> Extremes:
     return Extremes(values, indices) if keepdim else Extremes(shapes.squeeze(values, dim), shapes.squeeze(indices, dim))
 
 
-@keywords
+@export
 def max(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
     """The largest element; or values and indices along `dim`; or, given a second tensor, `maximum`."""
     if isinstance(dim, Tensor):
@@ -131,7 +132,7 @@ def max(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -
     return _extreme("max", input, None, False) if dim is None else _extremes("max", input, dim, keepdim)
 
 
-@keywords
+@export
 def min(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
     """The smallest element; or values and indices along `dim`; or, given a second tensor, `minimum`."""
     if isinstance(dim, Tensor):
@@ -139,7 +140,7 @@ def min(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -
     return _extreme("min", input, None, False) if dim is None else _extremes("min", input, dim, keepdim)
 
 
-@keywords
+@export
 def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Extremes:
     """Takes the best `k` times over, so it suits a small `k`."""
     x = input._array
@@ -166,13 +167,13 @@ def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: boo
     return Extremes(indexing.gather(input, axis, Tensor(indices)), Tensor(indices))
 
 
-@keywords
+@export
 def any(input: Tensor, dim: Dims | None = None, keepdim: bool = False) -> Tensor:
     arguments.axes("any", dim, len(input._array.shape))
     return arithmetic.ne(sum(convert.cast(input, dtypes.bool_), dim, keepdim), 0)
 
 
-@keywords
+@export
 def all(input: Tensor, dim: Dims | None = None, keepdim: bool = False) -> Tensor:
     arguments.axes("all", dim, len(input._array.shape))
     return arithmetic.eq(sum(arithmetic.eq(input, 0), dim, keepdim), 0)
@@ -189,7 +190,7 @@ def _variance(op: str, input: Tensor, dim: Any, unbiased: bool | None, keepdim: 
     return sum(centred * centred, axes, keepdim) / freedom
 
 
-@keywords
+@export
 def var(
     input: Tensor,
     dim: Dims | None = None,
@@ -201,7 +202,7 @@ def var(
     return convert.cast(_variance("var", input, dim, unbiased, keepdim, correction), input.dtype)
 
 
-@keywords
+@export
 def std(
     input: Tensor,
     dim: Dims | None = None,
@@ -225,7 +226,7 @@ def _root(input: Tensor, degree: float) -> Tensor:
     return result("root", out, (input,), rule, (out,))
 
 
-@keywords
+@export
 def norm(input: Tensor, p: float | str | None = "fro", dim: Dims | None = None, keepdim: bool = False) -> Tensor:
     """The vector norm of the elements along `dim`."""
     x = arguments.floating("norm", input._array)

@@ -7,7 +7,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from hangsafe._base.checks import keywords
 from hangsafe._device import compute, dtypes, layout
 from hangsafe._device.array import Array
 from hangsafe._device.layout import Shape
@@ -15,15 +14,16 @@ from hangsafe._tensor.aliasing import note_false_view, note_view
 from hangsafe._tensor.graph import pass_through, result
 from hangsafe._tensor.ops import arguments, convert
 from hangsafe._tensor.ops.arguments import Dims
+from hangsafe._tensor.ops.registry import export
 from hangsafe._tensor.tensor import Tensor
 
 
-@keywords
+@export("Tensor")
 def size(self: Tensor, dim: int | None = None) -> Any:
     return self.shape if dim is None else self.shape[arguments.axis("size", dim, len(self.shape))]
 
 
-@keywords
+@export("Tensor")
 def stride(self: Tensor, dim: int | None = None) -> Any:
     strides = self._array.strides
     return strides if dim is None else strides[arguments.axis("stride", dim, len(strides))]
@@ -50,22 +50,22 @@ def _inferred(op: str, before: Shape, given: Any) -> Shape:
     return found
 
 
-@keywords
+@export
 def reshape(input: Tensor, *sizes: Dims, shape: Dims | None = None) -> Tensor:
     return reshaped(input, _inferred("reshape", input._array.shape, sizes if shape is None else shape))
 
 
-@keywords
+@export("Tensor")
 def view(self: Tensor, *shape: Dims) -> Tensor:
     return reshaped(self, _inferred("view", self._array.shape, shape), "view")
 
 
-@keywords
+@export("Tensor")
 def view_as(self: Tensor, other: Tensor) -> Tensor:
     return view(self, other.shape)
 
 
-@keywords
+@export
 def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     shape = input._array.shape
     start, end = (arguments.axis("flatten", dim, len(shape)) for dim in (start_dim, end_dim))
@@ -76,21 +76,21 @@ def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     return reshaped(input, (*shape[:start], math.prod(shape[start : end + 1]), *shape[end + 1 :]))
 
 
-@keywords
+@export
 def squeeze(input: Tensor, dim: Dims | None = None) -> Tensor:
     shape = input._array.shape
     axes = arguments.axes("squeeze", dim, len(shape))
     return reshaped(input, tuple(size for axis, size in enumerate(shape) if size != 1 or axis not in axes))
 
 
-@keywords
+@export
 def unsqueeze(input: Tensor, dim: int) -> Tensor:
     shape = input._array.shape
     axis = arguments.axis("unsqueeze", dim, len(shape) + 1)
     return reshaped(input, (*shape[:axis], 1, *shape[axis:]))
 
 
-@keywords
+@export
 def permute(input: Tensor, *axes: Dims, dims: Dims | None = None) -> Tensor:
     x = input._array
     given = arguments.integers("permute", "dims", axes if dims is None else dims)
@@ -102,7 +102,7 @@ def permute(input: Tensor, *axes: Dims, dims: Dims | None = None) -> Tensor:
     return note_view(input, out)
 
 
-@keywords
+@export
 def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
     order = list(range(len(input._array.shape)))
     first, second = (arguments.axis("transpose", dim, len(order)) for dim in (dim0, dim1))
@@ -111,6 +111,7 @@ def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
     return permute(input, order)
 
 
+@export("Tensor")
 def t(input: Tensor) -> Tensor:
     if len(input.shape) > 2:
         raise ValueError(f"t: got shape {input.shape}, expected at most 2 dimensions. Use .transpose() or .permute().")
@@ -121,7 +122,7 @@ def reverse_axes(input: Tensor) -> Tensor:
     return permute(input, list(reversed(range(len(input.shape)))))
 
 
-@keywords
+@export("Tensor")
 def expand(self: Tensor, *sizes: Dims) -> Tensor:
     x = self._array
     given = arguments.integers("expand", "sizes", sizes)
@@ -132,12 +133,12 @@ def expand(self: Tensor, *sizes: Dims) -> Tensor:
     return note_view(self, result("expand", compute.expand(x, shape), (self,), pass_through))
 
 
-@keywords
+@export("Tensor")
 def expand_as(self: Tensor, other: Tensor) -> Tensor:
     return expand(self, other.shape)
 
 
-@keywords
+@export("Tensor")
 def repeat(self: Tensor, *repeats: Dims) -> Tensor:
     counts = arguments.sizes("repeat", repeats)
     if len(counts) < len(self.shape):
@@ -148,7 +149,7 @@ def repeat(self: Tensor, *repeats: Dims) -> Tensor:
     return reshape(tiled, [count * size for count, size in pairs])
 
 
-@keywords
+@export
 def flip(input: Tensor, *axes: Dims, dims: Dims | None = None) -> Tensor:
     x = input._array
     given = arguments.integers("flip", "dims", axes if dims is None else dims)
@@ -165,7 +166,7 @@ def _flip(x: Array, axes: Shape) -> Array:
     return x
 
 
-@keywords
+@export
 def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
     x = input._array
     if not x.shape:
@@ -185,7 +186,7 @@ def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
     return note_view(input, result("narrow", compute.narrow(x, axis, first, length), (input,), rule))
 
 
-@keywords
+@export
 def split(tensor: Tensor, split_size_or_sections: int | Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
     total = _length("split", tensor, dim)
     lengths = arguments.sizes("split", split_size_or_sections)
@@ -197,7 +198,7 @@ def split(tensor: Tensor, split_size_or_sections: int | Sequence[int], dim: int 
     return tuple(narrow(tensor, dim, start, length) for length, start in zip(lengths, starts, strict=False))
 
 
-@keywords
+@export
 def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     if arguments.integer("chunk", "chunks", chunks) < 1:
         raise ValueError(f"chunk: got chunks={chunks}, expected at least 1")
@@ -205,7 +206,7 @@ def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     return split(input, -(-total // chunks) if total else [0] * chunks, dim)
 
 
-@keywords
+@export
 def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
     return tuple(squeeze(narrow(input, dim, start, 1), dim) for start in range(_length("unbind", input, dim)))
 
@@ -227,7 +228,7 @@ def _arrays_of(op: str, tensors: Sequence[Tensor]) -> list[Array]:
     return arrays
 
 
-@keywords
+@export("hs")
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     dtype = dtypes.bool_
     for array in _arrays_of("cat", tensors):
@@ -256,7 +257,7 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return result("cat", out, tensors, lambda grad, needs: [compute.narrow(grad, axis, *place) for place in places])
 
 
-@keywords
+@export("hs")
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     arrays = _arrays_of("stack", tensors)
     for position, array in enumerate(arrays):
