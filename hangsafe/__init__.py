@@ -10,7 +10,7 @@ from hangsafe._base import moved as _moved
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from hangsafe import amp, autograd, backends, cuda, data, dist, engine, metrics, models, nn, optim
+    from hangsafe import amp, autograd, backends, cuda, data, dist, engine, metrics, models, nn, optim, utils
     from hangsafe._base.capturing import CaptureError
     from hangsafe._device.backends import device, manual_seed
     from hangsafe._device.dtypes import DType as dtype
@@ -28,16 +28,29 @@ if TYPE_CHECKING:
     from hangsafe._saving import Checkpoints, load, save
     from hangsafe._tensor.autocasting import autocast
     from hangsafe._tensor.capture import capture
-    from hangsafe._tensor.modes import enable_grad, is_grad_enabled, no_grad, set_grad_enabled
+    from hangsafe._tensor.modes import enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
     from hangsafe._tensor.ops.convert import channels_last, contiguous_format, preserve_format
-    from hangsafe._tensor.tensor import Tensor
+    from hangsafe._tensor.tensor import Size, Tensor
     from hangsafe.errors import DeadlockError
 
-_MODULES = ("amp", "autograd", "backends", "cuda", "data", "dist", "engine", "metrics", "models", "nn", "optim")
+_MODULES = (
+    "amp",
+    "autograd",
+    "backends",
+    "cuda",
+    "data",
+    "dist",
+    "engine",
+    "metrics",
+    "models",
+    "nn",
+    "optim",
+    "utils",
+)
 _NAMES = {
     "_record.agent": "watch",
     "_tensor.autocasting": "autocast",
-    "_tensor.modes": "enable_grad is_grad_enabled no_grad set_grad_enabled",
+    "_tensor.modes": "enable_grad inference_mode is_grad_enabled no_grad set_grad_enabled",
     "_device.backends": "device manual_seed",
     "_tensor.capture": "capture",
     "_device.dtypes": "bfloat16 float16 float32 float64 int8 int16 int32 int64 uint8",
@@ -47,7 +60,7 @@ _NAMES = {
     "_base.capturing": "CaptureError",
     "_record.runtime": "expect_wait",
     "_saving": "Checkpoints load save",
-    "_tensor.tensor": "Tensor",
+    "_tensor.tensor": "Size Tensor",
 }
 _OTHER_TYPE_NAMES = {
     "bool": "bool_",

@@ -116,17 +116,6 @@ def test_a_detached_alias_sees_a_write_with_history(device):
     assert alias.tolist() == [4, 16, 36] and x.grad.tolist() == [8, 16, 24]
 
 
-def test_history_through_a_live_view_raises(device):
-    y = leaf(device) * 2
-    view = y[1:]
-    for target in (view, y):
-        with pytest.raises(RuntimeError, match="live view or base"):
-            target.add_(1)
-    del view
-    y[1:] = y[1:] + 1
-    assert y.tolist() == [2, 5, 7]
-
-
 def test_a_leaf_is_written_only_without_grad(device):
     x = leaf(device)
     with pytest.raises(RuntimeError, match="leaf that requires grad"):

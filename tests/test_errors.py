@@ -52,7 +52,7 @@ MISTAKES = [
     (lambda t: hs.device("cuda:x"), ValueError, "device: got 'cuda:x'"),
     (lambda t: hs.zeroes, AttributeError, "Did you mean 'zeros'"),
     (lambda t: hs.tensor([[1], [2, 3]]), ValueError, "tensor: got rows of different lengths"),
-    (lambda t: hs.Tensor([1, 2]), TypeError, r"Use hs.tensor\(data\)"),
+    (lambda t: hs.Tensor("ab"), TypeError, r"Use hs.tensor\(data\)"),
 ]
 
 

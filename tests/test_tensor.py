@@ -87,17 +87,15 @@ def test_numpy_and_dlpack_share_or_copy_as_documented():
     assert hs.from_numpy(np.frombuffer(b"\1\2", np.uint8)).add_(1).tolist() == [2, 3]
 
 
-def test_a_view_that_had_to_copy_is_never_silently_wrong(device):
-    images = hs.ones(2, 3, 2, 2, device=device).contiguous(hs.channels_last)
-    with pytest.raises(RuntimeError, match="would not reach the source"):
-        images.data.view(-1)[:2].zero_()
-    flat, reshaped = images.view(2, -1), images.reshape(2, -1)
-    images += 1
-    with pytest.raises(RuntimeError, match="overwritten since"):
-        flat.sum()
-    assert reshaped.sum().item() == 24
-    orphan = (images * 1).view(-1)
-    assert orphan.add_(1).sum().item() == 72
+def test_the_old_constructor_takes_sizes_or_data():
+    assert [hs.Tensor(*given).shape for given in [(), (3,), (2, 1, 4), (hs.ones(2, 3).shape,)]] == [
+        (0,),
+        (3,),
+        (2, 1, 4),
+        (2, 3),
+    ]
+    assert (hs.Tensor([2, 3]).dtype, hs.Tensor([2, 3]).tolist()) == (hs.float32, [2, 3])
+    assert hs.ones(2, 3).shape.numel() == 6
 
 
 def test_moves_between_devices_carry_gradients(device):

@@ -15,7 +15,6 @@ MOVED = {
     "aliasing": "_tensor.aliasing",
     "array": "_device.array",
     "autocasting": "_tensor.autocasting",
-    "autograd.backward": "_tensor.backward",
     "autograd.graph": "_tensor.graph",
     "autograd.modes": "_tensor.modes",
     "backends.cpu": "_device.cpu",

@@ -18,7 +18,7 @@ def _take_apart(node: Any, leaves: list[Any]) -> Structure:
     kind = type(node)
     if kind in (dict, OrderedDict):
         return kind, tuple(node), tuple(_take_apart(child, leaves) for child in node.values())
-    if kind in (tuple, list) or (isinstance(node, tuple) and hasattr(kind, "_make")):
+    if kind in (tuple, list) or (isinstance(node, tuple) and (hasattr(kind, "_make") or kind.__name__ == "Size")):
         return kind, None, tuple(_take_apart(child, leaves) for child in node)
     leaves.append(node)
     return None

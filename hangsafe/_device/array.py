@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from hangsafe._device.dtypes import DType
 from hangsafe._device.layout import Shape
@@ -24,7 +25,7 @@ class Storage:
     The defaults live on the class because most storages never change them, and a tiny op pays for each assignment.
     """
 
-    var: Var | None = None  # made when a pushed op first names this storage
+    var: Var | _PutOff | None = None  # a var is made when a pushed op first names this storage
     version = 0  # counts overwrites, so that autograd can tell when a saved value is gone
     on_overwrite: Callable[[], None] | None = None  # launches the deferred ops that read this storage
     aliases: Any = None  # the tensors that share this storage, once there is more than one
@@ -40,6 +41,8 @@ class Storage:
 
     def engine_var(self, write: bool) -> Var:
         """The var for an op that is about to be pushed."""
+        if isinstance(self.var, _PutOff):
+            self.var.carry_out()
         if write:
             self._retire_value()
         with _var_creation:
@@ -47,12 +50,45 @@ class Storage:
                 from hangsafe.engine import Var
 
                 self.var = Var("tensor")
-            return self.var
+            return cast("Var", self.var)
+
+    def put_off(self, write: Callable[[], object]) -> None:
+        """Ends the present value now, and calls `write` for the next only when the memory is reached for."""
+        self._retire_value()
+        self.var = _PutOff(self, write)
 
     def _retire_value(self) -> None:
         if self.on_overwrite is not None:
             self.on_overwrite()
         self.version += 1
+
+
+class _PutOff:
+    """Takes the place of a storage's var, which every access checks already."""
+
+    def __init__(self, storage: Storage, write: Callable[[], object]) -> None:
+        self._storage = weakref.ref(storage)
+        self._var: Var | None = storage.var._var if isinstance(storage.var, _PutOff) else storage.var
+        self._write: Callable[[], object] | None = write
+        self._lock = threading.RLock()
+
+    def carry_out(self) -> None:
+        with self._lock:
+            write, self._write, storage = self._write, None, self._storage()
+            if write is not None and storage is not None:
+                version = storage.version
+                write()
+                storage.var, storage.version = self._var, version
+
+    def _wait_to_read(self) -> None:
+        self.carry_out()
+        if self._var is not None:
+            self._var._wait_to_read()
+
+    def _wait_to_write(self) -> None:
+        self.carry_out()
+        if self._var is not None:
+            self._var._wait_to_write()
 
 
 class Array(ABC):
@@ -68,6 +104,11 @@ class Array(ABC):
     @property
     @abstractmethod
     def strides(self) -> Shape: ...
+
+    @property
+    @abstractmethod
+    def offset(self) -> int:
+        """Where the first element is, in elements from a point that all arrays on this storage share."""
 
     @abstractmethod
     def view(self, shape: Shape, strides: Shape, offset: int = 0) -> Array:

@@ -114,14 +114,14 @@ def reshape(x: Array, shape: Shape) -> Array:
     """A view where the strides allow one, else a row-major copy."""
     if x.shape == shape:
         return x
-    strides = _strides_after_reshape(x.shape, x.strides, shape)
+    strides = strides_after_reshape(x.shape, x.strides, shape)
     if strides is None:
         return copy(x, layout.row_major(x.shape)).view(shape, layout.row_major(shape))
     return x.view(shape, strides)
 
 
 @lru_cache(maxsize=4096)
-def _strides_after_reshape(shape: Shape, strides: Shape, target: Shape) -> Shape | None:
+def strides_after_reshape(shape: Shape, strides: Shape, target: Shape) -> Shape | None:
     if math.prod(shape) == 0:
         return layout.row_major(target)
     runs: list[tuple[int, int]] = []  # (elements, stride) of each stretch of axes that is evenly spaced in memory

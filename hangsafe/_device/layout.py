@@ -59,3 +59,19 @@ def broadcast_strides(shape: Shape, strides: Shape, target: Shape) -> Shape:
     """Strides that read an array as if it had the shape `target`."""
     kept = tuple(0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True))
     return (0,) * (len(target) - len(shape)) + kept
+
+
+def extent(shape: Shape, strides: Shape) -> int:
+    """How many elements lie from the first to the last, gaps included."""
+    return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+@lru_cache(maxsize=4096)
+def may_overlap(shape: Shape, strides: Shape) -> bool:
+    """False if no two elements share a place."""
+    reach = 1
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        if size > 1 and stride < reach:
+            return 0 not in shape
+        reach += (size - 1) * stride
+    return False

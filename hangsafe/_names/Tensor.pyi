@@ -3,6 +3,7 @@ from hangsafe._tensor.ops import activations as _activations
 from hangsafe._tensor.ops import arithmetic as _arithmetic
 from hangsafe._tensor.ops import convert as _convert
 from hangsafe._tensor.ops import functions as _functions
+from hangsafe._tensor.ops import gradients as _gradients
 from hangsafe._tensor.ops import indexing as _indexing
 from hangsafe._tensor.ops import inplace as _inplace
 from hangsafe._tensor.ops import interop as _interop
@@ -21,6 +22,7 @@ class Exported:
     any = _reductions.any
     argmax = _reductions.argmax
     argmin = _reductions.argmin
+    backward = _gradients.backward
     bitwise_and_ = _inplace.bitwise_and_
     bitwise_or_ = _inplace.bitwise_or_
     bitwise_xor_ = _inplace.bitwise_xor_
@@ -35,6 +37,7 @@ class Exported:
     cpu = _convert.cpu
     cuda = _convert.cuda
     detach = _convert.detach
+    detach_ = _gradients.detach_
     div = _arithmetic.div
     div_ = _inplace.div_
     eq = _arithmetic.eq
@@ -82,12 +85,15 @@ class Exported:
     pow = _arithmetic.pow
     pow_ = _inplace.pow_
     reciprocal = _functions.reciprocal
+    register_hook = _gradients.register_hook
+    register_post_accumulate_grad_hook = _gradients.register_post_accumulate_grad_hook
     relu = _activations.relu
     relu_ = _activations.relu_
     remainder = _arithmetic.remainder
     remainder_ = _inplace.remainder_
     repeat = _shapes.repeat
     reshape = _shapes.reshape
+    retain_grad = _gradients.retain_grad
     round = _functions.round
     rsqrt = _functions.rsqrt
     sigmoid = _functions.sigmoid

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import weakref
-from typing import TYPE_CHECKING, Any, NoReturn, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
-from hangsafe._device.array import Array, Storage
+from hangsafe._device.array import Storage
+from hangsafe._device.layout import Shape
 
 if TYPE_CHECKING:
+    from hangsafe._tensor.graph import Node
+    from hangsafe._tensor.mirrors import Mirror
     from hangsafe._tensor.tensor import Tensor
 
 
@@ -17,10 +20,12 @@ class Aliases:
     _tensors: dict[int, weakref.ref[Tensor]] | None = None
     _prune_at = 8
     pinned = False  # something that is not a tensor knows the address, so writes must really go there
-    source: weakref.ref[Storage] | None = None  # what this storage would be a view of, had `view` not had to copy
-    stale: _Stale | None = None
+    first: tuple[Shape, Shape] | None = None  # the shape and strides that the storage was made with
+    mirror: Mirror | None = None  # set if the storage is a copy that stands for a view
 
     def add(self, tensor: Tensor) -> None:
+        if self.first is None:
+            self.first = tensor._array.shape, tensor._array.strides
         tensors = self._tensors or vars(self).setdefault("_tensors", {})
         tensors[id(tensor)] = weakref.ref(tensor)
         if len(tensors) > self._prune_at:
@@ -28,6 +33,29 @@ class Aliases:
                 if ref() is None:
                     tensors.pop(key, None)
             self._prune_at = 2 * len(tensors) + 8
+
+
+class Family:
+    """A root tensor and its views. It outlives the root, so that the views can go on sharing a history."""
+
+    __slots__ = ("root", "array", "node", "is_sealed", "copies", "source", "__weakref__")
+
+    def __init__(self, root: Tensor) -> None:
+        self.root = weakref.ref(root)
+        self.array = root._array
+        self.node: Node | None = None  # the root's, as of the last view or write that had a history
+        self.is_sealed = False  # a member has a backward of its own, which a write would lose
+        self.copies: list[weakref.ref[Mirror]] = []
+        self.source: Tensor | None = None  # kept alive for a root that is a copy of it
+
+    def members(self) -> list[Tensor]:
+        return [tensor for tensor in tensors_on(self.array.storage) if tensor._family is self]
+
+
+def family_of(tensor: Tensor) -> Family:
+    if tensor._family is None:
+        tensor._family = Family(tensor)
+    return tensor._family
 
 
 def aliases_of(storage: Storage) -> Aliases:
@@ -50,35 +78,14 @@ def note_shared(first: Tensor, second: Tensor) -> Tensor:
     return second
 
 
-def note_view(base: Tensor, view: Tensor) -> Tensor:
+def note_view(base: Tensor, view: Tensor, own_backward: bool = False) -> Tensor:
     """Notes that writing to either tensor changes the other's value and history, and returns the view."""
-    if base._family is None:
-        base._family = object()
-    view._family = base._family
+    family = view._family = family_of(base)
+    if view._requires_grad and family.root() is base:
+        family.node = base._node
+    if own_backward:
+        family.is_sealed = True
     return note_shared(base, view)
-
-
-def note_false_view(base: Tensor, copy: Tensor) -> Tensor:
-    """Notes a copy that the user takes for a view, so that a write to either side cannot go unnoticed."""
-    source = base._array.storage
-    aliases_of(source).add(base)
-    aliases = aliases_of(copy._array.storage)
-    aliases.add(copy)
-    aliases.source = weakref.ref(source)
-    aliases.stale = _Stale(copy._array.storage)
-    launch_before_overwrite(source, aliases.stale)
-    return copy
-
-
-def check_writable(op: str, array: Array) -> None:
-    aliases = array.storage.aliases
-    source = aliases.source() if aliases.source is not None else None
-    if source is not None and tensors_on(source):
-        raise RuntimeError(
-            f"{op}: got the result of a .view() that had to copy, because its source is not row-major in memory "
-            "(images are channels-last), so this write would not reach the source. Write to the source itself, or "
-            "use .reshape() if a copy is fine."
-        )
 
 
 class Reader(Protocol):
@@ -102,27 +109,6 @@ def launch_before_overwrite(storage: Storage, reader: Reader) -> None:
     readers.add(weakref.ref(reader, readers.discard))
 
 
-class _Stale:
-    """Makes the tensors of a false view unreadable when their source is overwritten."""
-
-    def __init__(self, storage: Storage) -> None:
-        self._storage = weakref.ref(storage)
-
-    def launch(self) -> None:
-        storage = self._storage()
-        for tensor in [] if storage is None else tensors_on(storage):
-            tensor._pending = _Unreadable(tensor._array)
-            del tensor._array
-
-
-class _Unreadable:
-    def __init__(self, array: Array) -> None:
-        self.shape = array.shape
-        self.dtype = array.dtype
-        self.backend = array.backend
-
-    def launch(self) -> NoReturn:
-        raise RuntimeError(
-            "view: this tensor is a copy, because its source is not row-major in memory (images are channels-last), "
-            "and the source has been overwritten since. Call .view() again, or use .reshape() to keep old values."
-        )
+def changes_unseen(storage: Storage) -> bool:
+    """Whether NumPy or another library may write it, so that reading it cannot be put off."""
+    return storage.aliases is not None and storage.aliases.pinned

@@ -16,7 +16,7 @@ from hangsafe._device.array import Array
 from hangsafe._device.interface import Skip, Window
 from hangsafe._device.layout import Shape
 from hangsafe._tensor import norm_gradients
-from hangsafe._tensor.aliasing import launch_before_overwrite
+from hangsafe._tensor.aliasing import changes_unseen, launch_before_overwrite
 from hangsafe._tensor.graph import Edge, Node, edges_of
 from hangsafe._tensor.modes import state
 from hangsafe._tensor.tensor import Tensor, deferred
@@ -157,7 +157,7 @@ def normalize_shared(
 
 def _start(x: Array, statistics: Array, edges: Sequence[Edge], count: int | None) -> Tensor:
     tensor = Deferred("batch_norm", x, statistics, None, edges, count).tensor()
-    if not settings.current().fusion:
+    if not settings.current().fusion or changes_unseen(x.storage):
         _ = tensor._array
     return tensor
 
@@ -171,11 +171,21 @@ def fuse(op: str, tensor: Tensor, other: Tensor | None = None) -> Tensor | None:
         like = other._pending or other._array
         if like.shape != pending.shape or like.dtype is not pending.dtype or like.backend is not pending.backend:
             return None
-    return pending.followed_by(op, other)
+        if isinstance(like, Array) and changes_unseen(like.storage):
+            return None
+    return _absorbing(pending.followed_by(op, other), tensor, other)
+
+
+def _absorbing(result: Tensor | None, *inputs: Tensor | None) -> Tensor | None:
+    if result is not None and result._requires_grad:
+        for tensor in inputs:
+            if tensor is not None and tensor._pending is not None:
+                tensor._is_bypassed = True
+    return result
 
 
 def max_pool(tensor: Tensor, window: Window, shape: Shape) -> Tensor | None:
     """The pooled tensor, if it is a deferred one that can be pooled before it is computed."""
     pending = _deferred_in(tensor)
     # A dilated window may lie wholly in the padding, where there is nothing to pick.
-    return pending.pooled(window, shape) if pending and window.dilation == (1, 1) else None
+    return _absorbing(pending.pooled(window, shape), tensor) if pending and window.dilation == (1, 1) else None

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,10 +22,23 @@ _sequence = itertools.count()
 _thread = capturing.thread
 
 
+class Watch:
+    """Who wants to see the gradient of one node's result."""
+
+    def __init__(self) -> None:
+        self.hooks: OrderedDict[int, Callable[[Tensor], Tensor | None]] = OrderedDict()
+        self.keeper: weakref.ref[Tensor] | None = None  # the tensor that retains it
+
+
+def next_order() -> int:
+    """Lower than the order of every node that is made from now on, and higher than all before."""
+    return next(_sequence)
+
+
 class Node:
     """How one result was made. Its `order` is higher than that of every node that it points to."""
 
-    __slots__ = ("name", "edges", "rule", "saved", "versions", "shape", "dtype", "order", "terms")
+    __slots__ = ("name", "edges", "rule", "saved", "versions", "shape", "dtype", "order", "terms", "watch")
 
     def __init__(self, name: str, output: Array, edges: Sequence[Edge], rule: Rule, saved: Sequence[Any]) -> None:
         self.name = name
@@ -35,6 +50,7 @@ class Node:
         self.dtype = output.dtype
         self.order = next(_sequence)
         self.terms = 1  # if more, the rule takes a list of up to that many terms of the gradient, unsummed
+        self.watch: Watch | None = None
 
     def __repr__(self) -> str:
         return f"<backward of {self.name}>"

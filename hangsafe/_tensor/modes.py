@@ -121,3 +121,13 @@ class set_grad_enabled(Scope):
     def __call__(self, function: _Function) -> _Function:
         state.grad = self._before
         return super().__call__(function)
+
+
+class inference_mode(Scope):
+    """`no_grad` under PyTorch's other name. Its results are ordinary tensors."""
+
+    def __new__(cls, mode: Any = True) -> Any:
+        return cls()(mode) if callable(mode) else super().__new__(cls)
+
+    def __init__(self, mode: Any = True) -> None:
+        super().__init__("grad", not mode)

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 import weakref
 from typing import TYPE_CHECKING, Any, Protocol
 
+import numpy as np
+
 from hangsafe._base import capturing
-from hangsafe._device import backends
+from hangsafe._base.hooks import Table
+from hangsafe._device import backends, dtypes
 from hangsafe._device.array import Array
 from hangsafe._device.dtypes import DType
 from hangsafe._device.layout import Shape
@@ -16,6 +21,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
     from hangsafe._device.interface import Backend
+    from hangsafe._tensor.aliasing import Family
     from hangsafe._tensor.graph import Node
     from hangsafe._tensor.ops.methods import Methods
     from hangsafe.engine import Var
@@ -23,6 +29,18 @@ else:
     Methods = object  # the ops need this class, so they are attached once it exists
 
 _thread = capturing.thread
+
+
+class Size(tuple[int, ...]):
+    """A tensor's shape. A slice of it is a plain tuple, which keeps `shape[0]` as quick as it can be."""
+
+    __slots__ = ()
+
+    def numel(self) -> int:
+        return math.prod(self)
+
+
+_size = functools.lru_cache(maxsize=4096)(Size)
 
 
 class Pending(Protocol):
@@ -60,15 +78,25 @@ class Tensor(Methods):
     _requires_grad = False
     _node: Node | None = None  # valid once `_array` has been read
     _grad: Tensor | None = None
-    _family: object = None  # shared by views of one tensor, once there is one
+    _family: Family | None = None  # shared by views of one tensor, once there is one
     _born: weakref.ref[capturing.CapturedStep] | None = None  # the captured step that made this tensor
     _on_gradient: Callable[[Tensor], None] | None = None  # called on a leaf when a backward has finished its `.grad`
+    _backward_hooks: Table | None = None  # a leaf's; those of other tensors are on their nodes
+    _post_accumulate_grad_hooks: Table | None = None
+    _is_bypassed = False  # a later op was fused with the one that made it, so no gradient passes through it
+    retains_grad = False
+
+    # What model files ask before they take a path for these.
+    is_meta = is_sparse = is_nested = is_quantized = is_mps = is_xpu = False
 
     __array_priority__ = 1000  # so that `numpy_scalar * tensor` comes to us
 
-    def __init__(self, array: Array, requires_grad: bool = False) -> None:
+    def __init__(self, array: Any = (), requires_grad: Any = False, *sizes: int) -> None:
+        """Ops pass an Array. As in PyTorch, `Tensor(2, 3)` is uninitialised float32, and `Tensor([2, 3])` is data."""
         if type(array) not in _array_types:
-            _admit(array)
+            if type(requires_grad) is not bool and not isinstance(array, Array):
+                sizes, requires_grad = (requires_grad, *sizes), False
+            array = array_from(dtypes.float32, array, *sizes)
         self._array = array
         if _thread.step is not None:
             self._born = weakref.ref(_thread.step)
@@ -76,8 +104,8 @@ class Tensor(Methods):
             self.requires_grad = True
 
     @property
-    def shape(self) -> Shape:
-        return (self._pending or self._array).shape
+    def shape(self) -> Size:
+        return _size((self._pending or self._array).shape)
 
     @property
     def dtype(self) -> DType:
@@ -92,11 +120,15 @@ class Tensor(Methods):
         return self.device.type == "cuda"
 
     @property
+    def is_cpu(self) -> bool:
+        return self.device.type == "cpu"
+
+    @property
     def ndim(self) -> int:
-        return len(self.shape)
+        return len((self._pending or self._array).shape)
 
     def dim(self) -> int:
-        return len(self.shape)
+        return len((self._pending or self._array).shape)
 
     def numel(self) -> int:
         return math.prod(self.shape)
@@ -126,6 +158,8 @@ class Tensor(Methods):
         if value and not dtype.is_floating_point:
             raise TypeError(f"requires_grad: got a tensor of {dtype}, expected a floating-point type")
         if self._node is None:
+            if value and not self._requires_grad:
+                self._family = None  # its views lead to it, whatever it is a view of
             self._assign("_requires_grad", bool(value))
         elif not value:
             raise RuntimeError("requires_grad: got a tensor with history, expected a leaf. Use .detach() instead.")
@@ -173,6 +207,8 @@ class Tensor(Methods):
         self._family = None
         self._requires_grad = other._requires_grad
         self._node = other._node
+        if self._is_bypassed:
+            self._is_bypassed = False
         if pending is None:
             self._array = other._array
             self._pending = None
@@ -181,6 +217,13 @@ class Tensor(Methods):
             self._pending = pending
             if had_array:
                 del self._array
+        if self.retains_grad and self._requires_grad:
+            self.retain_grad()
+
+    def _set_history(self, node: Node | None) -> None:
+        self._node, self._requires_grad = node, node is not None
+        if self.retains_grad and node is not None:
+            self.retain_grad()
 
     def _engine_var(self, write: bool) -> Var:
         return self._array.storage.engine_var(write)
@@ -213,7 +256,19 @@ def deferred(pending: Pending, requires_grad: bool) -> Tensor:
 _array_types: set[type] = set()  # isinstance on an abstract class is too slow to run for every op
 
 
-def _admit(array: object) -> None:
-    if not isinstance(array, Array):
-        raise TypeError(f"Tensor: got {type(array).__name__}. Use hs.tensor(data) or hs.empty(shape) to make a tensor.")
-    _array_types.add(type(array))
+def array_from(dtype: DType, first: Any, *rest: Any) -> Array:
+    """What PyTorch's old constructors make, on the CPU, of sizes or of data."""
+    if isinstance(first, Array):
+        _array_types.add(type(first))
+        return first
+    cpu = backends.get("cpu")
+    try:
+        if isinstance(first, Size | int | np.integer):
+            return cpu.empty(tuple(map(operator.index, first if isinstance(first, Size) else (first, *rest))), dtype)
+        if isinstance(first, Tensor) and first._requires_grad:
+            raise TypeError  # its history would be lost
+        if not rest and (values := np.asarray(first)).dtype.kind in "biuf" and values.ndim:
+            return cpu.from_host(values.astype(dtype.host), dtype)
+    except (TypeError, ValueError):
+        pass
+    raise TypeError(f"Tensor: got {type(first).__name__}, expected sizes or a list of numbers. Use hs.tensor(data).")

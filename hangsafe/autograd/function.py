@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import sys
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
-from hangsafe._device import compute, layout
+from hangsafe._device import compute
 from hangsafe._device.array import Array
-from hangsafe._tensor.aliasing import aliases_of, note_view
+from hangsafe._tensor import mirrors, views
+from hangsafe._tensor.aliasing import aliases_of, note_shared, note_view
+from hangsafe._tensor.backward import private
 from hangsafe._tensor.graph import Edge, Node, edges_of
 from hangsafe._tensor.modes import no_grad
 from hangsafe._tensor.tensor import Tensor
+
+_Backward = TypeVar("_Backward", bound=Callable[..., Any])
 
 
 class Context:
@@ -22,6 +27,8 @@ class Context:
         self.needs_input_grad = needs_input_grad
         self.saved_tensors: tuple[Any, ...] = ()
         self._constant: tuple[Tensor, ...] = ()
+        self._dirty: tuple[Tensor, ...] = ()
+        self._materializes = True
 
     def save_for_backward(self, *tensors: Tensor | None) -> None:
         for tensor in tensors:
@@ -34,9 +41,23 @@ class Context:
     def mark_non_differentiable(self, *outputs: Tensor) -> None:
         self._constant = outputs
 
+    def mark_dirty(self, *inputs: Tensor) -> None:
+        """Names the inputs that `forward` has overwritten, and returns."""
+        self._dirty = inputs
+
+    def set_materialize_grads(self, value: bool) -> None:
+        """With False, `backward` gets None and not zeros for an output that has no gradient."""
+        self._materializes = value
+
+
+FunctionCtx = Context
+
 
 class Function:
-    """Subclass this with static `forward(ctx, *inputs)` and `backward(ctx, *gradients)`, and call `apply`."""
+    """Subclass this with static `forward(ctx, *inputs)` and `backward(ctx, *gradients)`, and call `apply`.
+
+    With a static `setup_context(ctx, inputs, output)`, `forward` takes no `ctx`.
+    """
 
     @staticmethod
     def forward(ctx: Any, *args: Any, **kwargs: Any) -> Any:
@@ -47,24 +68,63 @@ class Function:
         raise NotImplementedError("Function: a subclass must define a static backward(ctx, ...) to have a gradient")
 
     @classmethod
-    def apply(cls, *args: Any) -> Any:
+    def apply(cls, *args: Any, **kwargs: Any) -> Any:
+        setup_context = getattr(cls, "setup_context", None)
+        if kwargs or setup_context is not None:
+            lead = () if setup_context is not None else (None,)
+            bound = inspect.signature(cls.forward).bind(*lead, *args, **kwargs)
+            bound.apply_defaults()
+            args, kwargs = bound.args[len(lead) :], bound.kwargs
         inputs = [arg if isinstance(arg, Tensor) else None for arg in args]
         versions = [None if tensor is None else tensor._array.storage.version for tensor in inputs]
         edges = edges_of(inputs)
         ctx = Context(tuple(edge is not None for edge in edges or [None] * len(args)))
         with no_grad():
-            returned = cls.forward(ctx, *args)
+            if setup_context is None:
+                returned = cls.forward(ctx, *args, **kwargs)
+            else:
+                returned = cls.forward(*args, **kwargs)
+                setup_context(ctx, args, returned)
         if edges is None:
             return returned
+        dirty, ctx._dirty = {id(tensor) for tensor in ctx._dirty}, ()
         for tensor, edge, version in zip(inputs, edges, versions, strict=True):
-            if tensor is not None and edge is not None and tensor._array.storage.version != version:
-                raise RuntimeError(f"{cls.__name__}: forward modified an input that needs a gradient. Modify a clone.")
-        outputs = _record(cls, ctx, inputs, edges, returned if isinstance(returned, tuple) else (returned,))
-        return outputs if isinstance(returned, tuple) else outputs[0]
+            if tensor is None or edge is None or tensor._array.storage.version == version:
+                continue
+            if id(tensor) not in dirty or edge is tensor:
+                raise RuntimeError(
+                    f"{cls.__name__}: forward modified an input that needs a gradient. Modify a clone, or if it is "
+                    "not a leaf, pass it to ctx.mark_dirty."
+                )
+        values = returned if isinstance(returned, tuple) else (returned,)
+        outputs = [
+            _written(cls.__name__, value, output) if id(value) in dirty else output
+            for value, output in zip(values, _record(cls, ctx, inputs, edges, values, dirty), strict=True)
+        ]
+        return tuple(outputs) if isinstance(returned, tuple) else outputs[0]
+
+
+def once_differentiable(backward: _Backward) -> _Backward:
+    """Every backward here is."""
+    return backward
+
+
+def _written(name: str, input: Tensor, output: Tensor) -> Tensor:
+    if input._family is not None:
+        views.check_recordable(name, input._family)
+        views.record_write(input._family, input._array, output._node)
+        mirrors.share_history(input._family)
+    input._set_history(output._node)
+    return input
 
 
 def _record(
-    function: type[Function], ctx: Context, inputs: Sequence[Tensor | None], edges: Sequence[Edge], returned: tuple
+    function: type[Function],
+    ctx: Context,
+    inputs: Sequence[Tensor | None],
+    edges: Sequence[Edge],
+    returned: tuple,
+    dirty: set[int],
 ) -> tuple[Any, ...]:
     """Gives each output a node that passes its gradient, labelled with its position, to one node for the whole op."""
     saved = [None if tensor is None else tensor._array for tensor in ctx.saved_tensors]
@@ -77,7 +137,10 @@ def _record(
         if node is None:
             node = Node(function.__name__, value._array, edges, rule, saved)
             node.terms = sys.maxsize
-        output = outputs[position] = note_view(value, Tensor(value._array))
+        output = outputs[position] = note_shared(value, Tensor(value._array))
+        for tensor in () if id(value) in dirty else inputs:
+            if tensor is not None and tensor._array.storage is value._array.storage:
+                note_view(tensor, output, own_backward=True)
         output._node = Node(function.__name__, value._array, [node], functools.partial(_label, position), ())
         output._requires_grad = True
     return tuple(outputs)
@@ -85,7 +148,7 @@ def _record(
 
 def _kind(value: object) -> Any:
     """What a gradient for this value must be like."""
-    return (value._array.backend, value.shape, value.dtype) if isinstance(value, Tensor) else None
+    return (value._array.backend, value._array.shape, value.dtype) if isinstance(value, Tensor) else None
 
 
 def _label(position: int, grad: Array, needs: Sequence[bool]) -> list[tuple[int, Array]]:
@@ -105,9 +168,10 @@ def _backward(
     grads: list[Tensor | None] = []
     for position, kind in enumerate(outputs):
         if position in given:
-            grads.append(Tensor(_private(given[position])))
+            grads.append(Tensor(private(given[position])))
         else:
-            grads.append(None if kind is None else Tensor(compute.full(kind[0], kind[1], 0, kind[2])))
+            wanted = kind is not None and ctx._materializes
+            grads.append(Tensor(compute.full(kind[0], kind[1], 0, kind[2])) if wanted else None)
     ctx.saved_tensors = tuple(None if array is None else Tensor(array) for array in saved)
     try:
         with no_grad():
@@ -122,12 +186,6 @@ def _backward(
         _checked(name, position, returned[position], kind) if needs[position] else None
         for position, kind in enumerate(inputs)
     ]
-
-
-def _private(grad: Array) -> Array:
-    """A gradient that the user's code may modify without harming another branch of the graph."""
-    shared = grad.storage.aliases is not None or not layout.is_dense(grad.shape, grad.strides)
-    return compute.copy(grad) if shared else grad
 
 
 def _checked(name: str, position: int, grad: object, kind: Any) -> Array | None:

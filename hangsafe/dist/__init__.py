@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from hangsafe._device import compute
-from hangsafe._tensor.aliasing import check_writable
+from hangsafe._tensor.mirrors import check_writable, pass_on
 from hangsafe._device.array import Array
 from hangsafe._base.checks import keywords, option, type_name
 from hangsafe.dist import world
@@ -71,6 +71,7 @@ def all_reduce(tensor: Tensor, op: ReduceOp | str = ReduceOp.SUM) -> None:
     if op is ReduceOp.AVG and not array.dtype.is_floating_point:
         raise TypeError(f"all_reduce: got {array.dtype} to average, expected a floating-point type")
     world.get().all_reduce(array, op)
+    pass_on(array)
 
 
 @keywords
@@ -80,6 +81,7 @@ def broadcast(tensor: Tensor, src: int = 0) -> None:
     if not hasattr(src, "__index__") or not 0 <= src < size:
         raise ValueError(f"broadcast: got src={src!r}, expected a rank from 0 to {size - 1}")
     world.get().broadcast(array, int(src))
+    pass_on(array)
 
 
 @keywords
@@ -96,6 +98,7 @@ def all_gather(tensor_list: Sequence[Tensor], tensor: Tensor) -> None:
     gathered = world.get().all_gather(array)
     for rank, target in enumerate(targets):
         compute.write(target, compute.reshape(compute.narrow(gathered, 0, rank, 1), array.shape))
+        pass_on(target)
 
 
 def barrier() -> None:
@@ -114,8 +117,7 @@ def _written(op: str, tensor: Tensor) -> Array:
     array = _read(op, tensor)
     if any(stride == 0 and size > 1 for size, stride in zip(array.shape, array.strides, strict=True)):
         raise ValueError(f"{op}: got an expanded tensor, whose elements share memory: pass a .clone() of it")
-    if array.storage.aliases is not None:
-        check_writable(op, array)
+    check_writable(op, array)
     return array
 
 

@@ -20,14 +20,14 @@ from hangsafe.nn.activations import (
     Softplus,
     Tanh,
 )
-from hangsafe.nn.containers import ModuleDict, ModuleList, Sequential
+from hangsafe.nn.containers import ModuleDict, ModuleList, ParameterDict, ParameterList, Sequential
 from hangsafe.nn.layers import Conv2d, Flatten, Identity, Linear
 from hangsafe.nn.losses import CrossEntropyLoss, MSELoss
 from hangsafe.nn.module import Module
 from hangsafe.nn.norm import BatchNorm1d, BatchNorm2d
 from hangsafe.nn.parallel import DataParallel, DistributedDataParallel
 from hangsafe.nn.parallel.sync_norm import SyncBatchNorm
-from hangsafe.nn.parameter import Parameter
+from hangsafe.nn.parameter import Buffer, Parameter
 from hangsafe.nn.pooling import AdaptiveAvgPool2d, AdaptiveMaxPool2d, AvgPool2d, MaxPool2d, Upsample
 
 __all__ = [
@@ -37,6 +37,9 @@ __all__ = [
     "utils",
     "Module",
     "Parameter",
+    "Buffer",
+    "ParameterList",
+    "ParameterDict",
     "Sequential",
     "ModuleList",
     "ModuleDict",

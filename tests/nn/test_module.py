@@ -187,6 +187,7 @@ CHANGES = {
     "parameter": lambda model: setattr(model, "gain", nn.Parameter(model.gain.detach() * 3)),
     "buffer": lambda model: setattr(model, "offset", model.offset + 1),
     "submodule": lambda model: model.heads.update({"a": model.heads["b"]}),
+    "table": lambda model: model.heads._modules.update(a=model.heads["b"]),
     "hook": lambda model: model.body.register_forward_hook(lambda module, args, output: output * 2),
 }
 

@@ -30,6 +30,7 @@ class CpuArray(Array):
 
     __slots__ = ("data", "offset")
 
+    offset: int
     storage: CpuStorage
 
     def __init__(self, backend: Backend, data: Values, dtype: DType, storage: CpuStorage, offset: int = 0) -> None:

@@ -13,6 +13,7 @@ from hangsafe._base import capturing
 from hangsafe._device import dtypes
 from hangsafe._device.array import Array
 from hangsafe._device.cpu.array import adopt, quiet, read_working
+from hangsafe._device.draws import repeatable
 from hangsafe._device.dtypes import DType
 from hangsafe._device.interface import Backend
 from hangsafe._device.layout import Shape
@@ -34,11 +35,16 @@ _state = _State()
 os.register_at_fork(after_in_child=_state.renew_lock)  # its holder may not exist in the child
 
 
+@repeatable
+def _next_draw() -> tuple[int, int]:
+    with _state.lock:
+        _state.draws += 1
+        return _state.key, _state.draws - 1
+
+
 def _next_generator() -> np.random.Generator:
     capturing.refuse("drawing random numbers on the CPU", "draw them on the GPU, or outside the step")
-    with _state.lock:
-        key, draw = _state.key, _state.draws
-        _state.draws += 1
+    key, draw = _next_draw()
     return np.random.Generator(np.random.Philox(key=key, counter=draw << 128))
 
 

@@ -54,6 +54,10 @@ class CudaArray(Array):
         self.strides = strides
         self.dtype = dtype
 
+    @property
+    def offset(self) -> int:
+        return self.pointer // self.dtype.itemsize
+
     def view(self, shape: Shape, strides: Shape, offset: int = 0) -> CudaArray:
         pointer = self.pointer + offset * self.dtype.itemsize
         return CudaArray(self.backend, self.storage, pointer, shape, strides, self.dtype)

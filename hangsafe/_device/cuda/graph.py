@@ -15,6 +15,7 @@ from hangsafe._device.cuda import control, rounded
 from hangsafe._device.cuda.array import CudaArray, CudaStorage
 from hangsafe._device.cuda.driver import CudaError, LaunchSize
 from hangsafe._device.cuda.stream import GRAPH_PROGRESS, WORD, Draw, Lane, Queue, Stream, Submission
+from hangsafe._device.draws import repeatable
 from hangsafe._device.dtypes import DType
 from hangsafe._device.layout import Shape
 
@@ -134,6 +135,7 @@ class Graph(Queue):
         if master.weight.storage.stream is not self:
             self._masters[master.copy] = master
 
+    @repeatable
     def next_draw(self) -> Draw:
         if self._random_base is None:
             self._random_base = self.outside.empty((2,), dtypes.int64)

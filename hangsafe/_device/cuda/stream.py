@@ -20,6 +20,7 @@ from hangsafe import _native
 from hangsafe._base import settings
 from hangsafe._device.cuda.array import CudaArray, CudaStorage
 from hangsafe._device.cuda.driver import CudaError, LaunchSize
+from hangsafe._device.draws import repeatable
 from hangsafe._device.dtypes import DType
 from hangsafe._device.layout import Shape, row_major
 
@@ -119,6 +120,7 @@ class Queue(ABC):
     def uses_copy(self, master: Master) -> None:  # noqa: B027
         """A graph checks before each replay that the weight has not changed since its 16-bit copy was made."""
 
+    @repeatable
     def next_draw(self) -> Draw:
         return Draw(None, *self.backend.generator.reserve(1))
 

@@ -30,7 +30,7 @@ def _as_tensor(entry: Any, x: Array) -> Tensor:
         raise IndexError(f"index: got an index of {entry.dtype}, expected integers or bools")
     if entry.is_cuda:
         arguments.same_device("index", x, entry._array)
-    return entry
+    return convert.cast(entry, dtypes.bool_) if entry.dtype is dtypes.uint8 else entry  # a mask, as in PyTorch
 
 
 def _entries(x: Array, key: Any) -> list[Any]:

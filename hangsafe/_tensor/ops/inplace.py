@@ -16,7 +16,7 @@ from hangsafe._device.array import Array
 from hangsafe._device.dtypes import DType
 from hangsafe._device.interface import Scalar
 from hangsafe._device.layout import Shape
-from hangsafe._tensor import aliasing
+from hangsafe._tensor import aliasing, mirrors, views
 from hangsafe._tensor.graph import result
 from hangsafe._tensor.modes import state
 from hangsafe._tensor.ops import arguments, arithmetic, convert, creation
@@ -30,10 +30,12 @@ def update(op: str, target: Tensor, function: Callable[..., Tensor], *others: An
     if not needs_history(target, *others):
         if target._pending is not None and not target._requires_grad:
             target._become(_fitted(op, target, function(target, *others)))
-        elif kernel is not None and target.dtype.is_floating_point:
+            return target
+        if kernel is not None and target.dtype.is_floating_point:
             _run_kernel(op, kernel, target, others)
         else:
             compute.write(writable(op, target), _fitted(op, target, function(target, *others))._array)
+        mirrors.pass_on(target._array)
         return target
 
     if target._pending is not None or _can_rebind(op, target):
@@ -46,8 +48,14 @@ def update(op: str, target: Tensor, function: Callable[..., Tensor], *others: An
     old._node, old._requires_grad = target._node, target._requires_grad
     new = _fitted(op, target, function(old, *[_apart(other, array) for other in others]))
     compute.write(array, new._array)
-    target._node, target._requires_grad = new._node, new._requires_grad
     aliasing.aliases_of(array.storage).pinned = True  # a captured graph may have its address
+    family = target._family
+    if family is not None and array.dtype.is_floating_point:
+        views.record_write(family, array, new._node)
+        mirrors.share_history(family)
+    if family is None or not target._requires_grad:
+        target._set_history(new._node)
+    mirrors.pass_on(array, with_history=True)
     return target
 
 
@@ -73,7 +81,7 @@ def writable(op: str, target: Tensor, overlap_ok: bool = False) -> Array:
     array = target._array
     target._guard()
     if array.storage.aliases is not None:
-        aliasing.check_writable(op, array)
+        mirrors.check_writable(op, array)
         if not overlap_ok and any(
             step == 0 and size > 1 for size, step in zip(array.shape, array.strides, strict=True)
         ):
@@ -82,21 +90,22 @@ def writable(op: str, target: Tensor, overlap_ok: bool = False) -> Array:
 
 
 def _can_rebind(op: str, target: Tensor) -> bool:
-    """Raises where writing with history would have to change another tensor's history too."""
+    """Whether nothing could tell a write with history from a new tensor. Raises if it cannot be recorded."""
     if target._requires_grad and target._node is None:
         raise RuntimeError(f"{op}: got a leaf that requires grad, which can be modified in place only under no_grad()")
     storage = target._array.storage
     alone = target._node is not None and storage.var is None
     if storage.aliases is None:
         return alone
-    aliasing.check_writable(op, target._array)
+    mirrors.check_writable(op, target._array, with_history=True)
     others = [tensor for tensor in aliasing.tensors_on(storage) if tensor is not target]
-    if target._family is not None and any(other._family is target._family for other in others):
-        raise RuntimeError(
-            f"{op}: cannot record a gradient for an in-place op on a tensor that shares memory with a live view or "
-            "base. Use the out-of-place form, such as `y = y + z` or `y[i] = y[i] + z`, or .clone() first."
-        )
-    return alone and not others and not storage.aliases.pinned and not storage.on_overwrite
+    family, is_mirror = target._family, mirrors.mirror_of(target._array) is not None
+    if family is not None:
+        views.check_recordable(op, family)
+        if is_mirror or any(copy() for copy in family.copies) or any(other._family is family for other in others):
+            return False
+        target._family = None
+    return alone and not (others or is_mirror or storage.aliases.pinned or storage.on_overwrite)
 
 
 def _apart(operand: object, array: Array) -> object:
@@ -185,6 +194,7 @@ def assign(op: str, target: Tensor, value: Operand) -> Tensor:
         source = creation.fill_value(op, value, target.dtype)
     if not needs_history(target, value) or not target.dtype.is_floating_point:
         compute.write(writable(op, target, overlap_ok=not isinstance(value, Tensor)), source)
+        mirrors.pass_on(target._array)
         return target
 
     def replace(old: Tensor, new: Operand) -> Tensor:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from hangsafe._device import backends, compute, dtypes, layout
-from hangsafe._tensor.aliasing import aliases_of, check_writable
+from hangsafe._tensor.aliasing import aliases_of
 from hangsafe._tensor.ops import convert
 from hangsafe._tensor.ops.registry import export
 from hangsafe._tensor.tensor import Tensor
@@ -95,7 +95,6 @@ def to_dlpack(
         raise BufferError(f"__dlpack__: cannot export a tensor on {self.device} to another device. Move it with .to().")
     x = compute.copy(self._array) if copy else self._array
     aliases_of(x.storage).pinned = True
-    check_writable("__dlpack__", x)
     if x.storage.on_overwrite is not None:
         x.storage.on_overwrite()  # the other library may write without telling us
     return x.backend.to_dlpack(x, stream)

@@ -13,7 +13,6 @@ import numpy as np
 
 from hangsafe._base.checks import keywords
 from hangsafe._device import dtypes
-from hangsafe._tensor.backward import backward
 from hangsafe._tensor.ops import (
     arithmetic,
     convert,
@@ -113,7 +112,6 @@ class Methods(Exported):
     new_full = _like_self(creation.full)
     new_tensor = _like_self(creation.tensor)
 
-    backward = backward
     data = property(convert.detach, convert.set_data)
     bool = convert.caster(dtypes.bool_)
     byte = convert.caster(dtypes.uint8)

@@ -10,8 +10,9 @@ from typing import Any
 from hangsafe._device import compute, dtypes, layout
 from hangsafe._device.array import Array
 from hangsafe._device.layout import Shape
-from hangsafe._tensor.aliasing import note_false_view, note_view
+from hangsafe._tensor.aliasing import note_view
 from hangsafe._tensor.graph import pass_through, result
+from hangsafe._tensor.mirrors import note_false_view
 from hangsafe._tensor.ops import arguments, convert
 from hangsafe._tensor.ops.arguments import Dims
 from hangsafe._tensor.ops.registry import export
@@ -36,7 +37,7 @@ def reshaped(input: Tensor, shape: Shape, op: str = "reshape") -> Tensor:
     out = result(op, y, (input,), lambda grad, needs: (compute.reshape(grad, before),))
     if y.storage is x.storage:
         return note_view(input, out)
-    return note_false_view(input, out) if op == "view" else out
+    return note_false_view(input, out, op == "view")
 
 
 def _inferred(op: str, before: Shape, given: Any) -> Shape:

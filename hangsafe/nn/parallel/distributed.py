@@ -113,13 +113,13 @@ class _Reducer:
             changing: dict[int, Tensor] = {}
             overlaps = True
             for module in self._module.modules():
-                trained.update((id(leaf), leaf) for _, leaf in module._own_parameters() if leaf.requires_grad)
+                trained.update((id(leaf), leaf) for leaf in module.parameters(recurse=False) if leaf.requires_grad)
                 if isinstance(module, SyncBatchNorm):
                     # Its collectives come in the middle of the pass. A rank with an unused parameter would send a
                     # bucket after one of them, where the other ranks sent it before.
                     overlaps = overlaps and not module.training
                 elif self._shares_buffers and module._writes_buffers_in_replicas():
-                    changing.update((id(buffer), buffer) for _, buffer in module._own_buffers())
+                    changing.update((id(buffer), buffer) for buffer in module.buffers(recurse=False))
             gradients = buckets.cut(list(trained.values()), self.most_bytes)[::-1]
             self._round = buckets.Round(gradients, buckets.cut(list(changing.values()), self.most_bytes), overlaps)
         return self._round
@@ -133,7 +133,7 @@ class _Reducer:
             self.prepare().begin()
             return (grad,)
 
-        return note_view(output, result("DistributedDataParallel", output._array, (output,), rule))
+        return note_view(output, result("DistributedDataParallel", output._array, (output,), rule), own_backward=True)
 
 
 def _moved_tree(tree: Any, device: backends.DeviceLike) -> Any:

@@ -12,6 +12,7 @@ from hangsafe._device.interface import Backend
 from hangsafe._tensor.graph import result
 from hangsafe._tensor.ops.convert import transfer
 from hangsafe._tensor.tensor import Tensor
+from hangsafe.nn import tables
 from hangsafe.nn.module import Module
 from hangsafe.nn.parameter import Parameter
 
@@ -59,10 +60,10 @@ class Copy:
         copy = self._made[id(original)] = object.__new__(type(original))
         attributes = vars(copy)
         attributes.update(vars(original), _replica_of=(id(original), path))
-        for name in original._modules:
-            attributes[name] = self._module(attributes[name], name if is_root else f"{path}.{name}")
-        attributes["_modules"] = {name: attributes[name] for name in original._modules}
-        for name, value in vars(original).items():
+        for name, child in original._modules.items():
+            if child is not None:
+                attributes[name] = self._module(child, name if is_root else f"{path}.{name}")
+        for name, value in list(vars(original).items()):
             if isinstance(value, Tensor):
                 attributes[name] = self._tensor(original, name, value)
             elif isinstance(value, types.MethodType) and value.__self__ is original:
@@ -70,6 +71,8 @@ class Copy:
             elif type(value) in (list, tuple) and value and isinstance(value[0], Module):
                 items, structure = trees.flatten(value)
                 attributes[name] = trees.unflatten(structure, [self._made.get(id(item), item) for item in items])
+        for table in tables.MEMBERS:
+            attributes[table] = {name: attributes[name] for name in getattr(original, table)}
         return copy
 
     def _tensor(self, owner: Module, name: str, tensor: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from hangsafe._device.interface import NormGradients, Running
 from hangsafe._tensor.norm_gradients import Combine
 from hangsafe._tensor.ops.norm import Sharing
 from hangsafe.dist import world
+from hangsafe.nn import tables
 from hangsafe.nn.module import Module
 from hangsafe.nn.norm import _BatchNorm
 from hangsafe.nn.parallel import threads
@@ -59,9 +60,10 @@ class SyncBatchNorm(_BatchNorm):
             done[module] = module
             if isinstance(module, _BatchNorm) and not isinstance(module, SyncBatchNorm):
                 done[module] = object.__new__(cls)
-                vars(done[module]).update(vars(module))
+                tables.adopt(done[module], vars(module))
             for name, child in module._modules.items():
-                setattr(done[module], name, cls._convert(child, done))
+                if child is not None:
+                    setattr(done[module], name, cls._convert(child, done))
         return done[module]
 
     def _sharing(self) -> Sharing | None:
