@@ -14,7 +14,19 @@ if TYPE_CHECKING:
     from hangsafe._base.capturing import CaptureError
     from hangsafe._device.backends import device, manual_seed
     from hangsafe._device.dtypes import DType as dtype
-    from hangsafe._device.dtypes import bfloat16, float16, float32, float64, int8, int16, int32, int64, uint8
+    from hangsafe._device.dtypes import (
+        bfloat16,
+        finfo,
+        float16,
+        float32,
+        float64,
+        iinfo,
+        int8,
+        int16,
+        int32,
+        int64,
+        uint8,
+    )
     from hangsafe._device.dtypes import bool_ as bool
     from hangsafe._device.dtypes import float16 as half
     from hangsafe._device.dtypes import float32 as float
@@ -53,7 +65,7 @@ _NAMES = {
     "_tensor.modes": "enable_grad inference_mode is_grad_enabled no_grad set_grad_enabled",
     "_device.backends": "device manual_seed",
     "_tensor.capture": "capture",
-    "_device.dtypes": "bfloat16 float16 float32 float64 int8 int16 int32 int64 uint8",
+    "_device.dtypes": "bfloat16 finfo float16 float32 float64 iinfo int8 int16 int32 int64 uint8",
     "errors": "DeadlockError",
     "_tensor.ops.convert": "channels_last contiguous_format preserve_format",
     "_progress_bar": "progress",

@@ -20,11 +20,13 @@ def home(function):
 
 
 def stub(place, ops):
-    lines = [f"# {NOTICE}", *(f"from hangsafe._tensor.ops import {each} as _{each}" for each in homes(ops))]
-    names = [f"{name} = _{home(ops[name])}.{ops[name].__name__}" for name in sorted(ops)]
     if place == "Tensor":
-        names = ["class Exported:", *(f"    {line}" for line in names)]
-    return "\n".join([*lines, "", *names, ""])
+        imports = [f"from hangsafe._tensor.ops import {each} as _{each}" for each in homes(ops)]
+        names = ["class Exported:", *(f"    {name} = _{home(ops[name])}.{ops[name].__name__}" for name in sorted(ops))]
+    else:  # imports, since a checker cannot infer the type of an assignment in time for a default argument
+        imports = [f"from {ops[name].__module__} import {ops[name].__name__} as {name}" for name in sorted(ops)]
+        names = ["__all__ = [", *(f'    "{name}",' for name in sorted(ops)), "]"]
+    return "\n".join([f"# {NOTICE}", *imports, "", *names, ""])
 
 
 def homes(ops):

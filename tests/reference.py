@@ -108,6 +108,20 @@ def _place(m, values, dtype, layout):
     return upload(values.transpose(order).copy()).permute(np.argsort(order).tolist())
 
 
+def _as_inputs(inputs):
+    return [argument if isinstance(argument, Input) else Input(tuple(argument)) for argument in inputs]
+
+
+def tensors_for(device, inputs, seed):
+    """hangsafe's tensors for the `inputs` of `check`, in float32 unless they have a type of their own."""
+    rng, tensors = np.random.default_rng(seed), []
+    for argument in _as_inputs(inputs):
+        dtype = argument.dtype or "float32"
+        tensor = _place(Library(hs, device), _draw(rng, argument, dtype), dtype, argument.layout)
+        tensors.append(tensor.detach().requires_grad_(argument.grad and dtype in ALL_FLOATS))
+    return tensors
+
+
 def _as_list(result):
     return list(result) if isinstance(result, tuple | list) else [result]
 
@@ -219,7 +233,7 @@ def check(device, function, *inputs, reference=None, dtypes=FLOATS, grad=True, s
                side a value near there falls on, so no gradient is sent to it.
     """
     __tracebackhide__ = True
-    arguments = [argument if isinstance(argument, Input) else Input(tuple(argument)) for argument in inputs]
+    arguments = _as_inputs(inputs)
     faults, passed = [], []
     for dtype in dtypes:
         found = []

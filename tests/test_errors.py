@@ -47,7 +47,7 @@ MISTAKES = [
     (lambda t: t(2).sum(keepdims=True), TypeError, "sum: got an unknown keyword 'keepdims'. Did you mean 'keepdim'"),
     (lambda t: t(2).to(devise="cpu"), TypeError, "Did you mean 'device'"),
     (lambda t: F.mse_loss(t(2), t(2), reduction="meen"), ValueError, "Did you mean 'mean'"),
-    (lambda t: F.interpolate(t(1, 1, 2, 2), 4, mode="linear"), ValueError, "Did you mean 'bilinear'"),
+    (lambda t: F.interpolate(t(1, 1, 2, 2), 4, mode="bilnear"), ValueError, "Did you mean 'bilinear'"),
     (lambda t: hs.zeros(2, device="cdua"), ValueError, "Did you mean 'cuda'"),
     (lambda t: hs.device("cuda:x"), ValueError, "device: got 'cuda:x'"),
     (lambda t: hs.zeroes, AttributeError, "Did you mean 'zeros'"),

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
-from hangsafe._device import dtypes, layout
+from hangsafe._device import layout
 from hangsafe._device.array import Array
 from hangsafe._device.dtypes import DType
 from hangsafe._device.layout import Shape
@@ -64,17 +64,6 @@ def copy(x: Array, strides: Shape | None = None, dtype: DType | None = None) -> 
 
 def full(backend: Backend, shape: Shape, value: Scalar, dtype: DType, strides: Shape | None = None) -> Array:
     return write(backend.empty(shape, dtype, strides), value)
-
-
-def count_up(backend: Backend, length: int) -> Array:
-    """0, 1, 2 and so on, by doubling on the device: a captured step cannot copy from the host."""
-    out = full(backend, (length,), 0, dtypes.int64)
-    done = 1
-    while done < length:
-        size = min(done, length - done)
-        backend.map("add", (narrow(out, 0, 0, size), done), (size,), dtypes.int64, narrow(out, 0, done, size))
-        done += size
-    return out
 
 
 def sum_to(x: Array, shape: Shape, dtype: DType) -> Array:

@@ -66,3 +66,27 @@ def promote(first: DType, second: DType) -> DType:
 def working(dtype: DType) -> DType:
     """The type that arithmetic is done in: 16-bit floats are only a way to store."""
     return float32 if dtype is float16 or dtype is bfloat16 else dtype
+
+
+class finfo:
+    """The limits of a floating-point type."""
+
+    def __init__(self, type: DType = float32) -> None:
+        if not isinstance(type, DType) or not type.is_floating_point:
+            raise TypeError(f"finfo: got {type!r}, expected a floating-point type. For integers, use iinfo.")
+        limits = np.finfo(type.host)
+        self.dtype, self.bits = type.name, 8 * type.itemsize
+        self.eps = 2**-7 if type is bfloat16 else float(limits.eps)
+        self.max = (2 - self.eps) * 2.0 ** (limits.maxexp - 1)
+        self.min = -self.max
+        self.tiny = self.smallest_normal = float(limits.tiny)
+
+
+class iinfo:
+    """The limits of an integer type."""
+
+    def __init__(self, type: DType) -> None:
+        if not isinstance(type, DType) or type.host.kind not in "iu":
+            raise TypeError(f"iinfo: got {type!r}, expected an integer type. For floats, use finfo.")
+        limits = np.iinfo(type.host)
+        self.dtype, self.bits, self.min, self.max = type.name, limits.bits, limits.min, limits.max

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 UNARY = (
     *("copy", "neg", "abs", "sign", "reciprocal", "sqrt", "rsqrt", "exp", "log", "log1p", "sin", "cos"),
+    *("expm1", "log2", "log10", "erf", "erfc", "erfinv"),
     *("floor", "ceil", "round", "bitwise_not", "isnan", "isinf", "isfinite"),
     *("relu", "sigmoid", "tanh", "gelu", "gelu_tanh", "silu", "mish", "hardsigmoid", "hardswish"),
 )
 BINARY = (
-    *("add", "sub", "mul", "div", "floor_divide", "remainder", "pow", "maximum", "minimum"),
+    *("add", "sub", "mul", "div", "floor_divide", "remainder", "pow", "atan2", "maximum", "minimum"),
     *("eq", "ne", "lt", "le", "gt", "ge", "bitwise_and", "bitwise_or", "bitwise_xor"),
     *("leaky_relu", "elu"),  # (x, slope or alpha)
     *("relu_backward", "sigmoid_backward", "tanh_backward"),  # (grad, output)

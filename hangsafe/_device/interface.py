@@ -37,6 +37,18 @@ class Window(NamedTuple):
     count_include_pad: bool = True
 
 
+class Resize(NamedTuple):
+    filter: str  # "nearest", "nearest-exact", "linear" or "cubic"
+    aligned: bool = False  # the centres of the corner pixels stay in place, not their outer edges
+    antialias: bool = False
+
+
+class Attention(NamedTuple):
+    scale: float
+    causal: bool
+    dropout: float
+
+
 class Running(NamedTuple):
     """A batch norm's running statistics. With no `momentum` they are plain averages over `batches`."""
 
@@ -74,7 +86,6 @@ class Update(NamedTuple):
 
 Reduction = Literal["sum", "max", "min", "argmax", "argmin"]
 LossReduction = Literal["none", "sum", "mean"]
-Resize = Literal["nearest", "bilinear", "bilinear_aligned"]
 
 
 class Backend(Protocol):
@@ -128,6 +139,23 @@ class Backend(Protocol):
 
     def scatter_add(self, values: Array, axis: int, index: Array, size: int) -> Array:
         """The gradient of `gather`: zeros with `size` along `axis`, plus each of `values` at its index."""
+
+    def last_mentions(self, places: Array, size: int) -> Array:
+        """For each number below `size`, its last position in the int64 vector `places`, or -1. All are in range."""
+
+    def count_up(self, length: int) -> Array:
+        """0, 1, 2 and so on, as int64."""
+
+    def argsort(self, x: Array, descending: bool, count: int) -> Array:
+        """Along the last axis, the positions of the first `count` elements in a stable sort. NaN is the largest."""
+
+    def attention(
+        self, inputs: Sequence[Array], bias: Array | None, how: Attention, need_gradient: bool
+    ) -> tuple[Array, Callable[[Array], Sequence[Array]]] | None:
+        """The result, and a function from its gradient to the inputs'. None if no fused way exists, or would pay.
+
+        `inputs` are the queries, keys and values. `bias` is added to the scores, and leaves each query some key.
+        """
 
     def manual_seed(self, seed: int) -> None: ...
 

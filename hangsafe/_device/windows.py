@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -25,18 +27,37 @@ def pool_links(window: Window, side: int, inputs: int, outputs: int) -> Iterator
             yield output, position, 1 / len(span if window.count_include_pad else members)
 
 
-def resize_links(mode: Resize, scale: float, inputs: int, outputs: int) -> Iterator[Link]:
-    last = inputs - 1
+def cubic_near(distance: Any, slope: float = -0.75) -> Any:
+    """The weight in Keys's cubic filter at a distance of up to 1. `slope` is the filter's at 1."""
+    return ((slope + 2) * distance - (slope + 3)) * distance * distance + 1
+
+
+def cubic_far(distance: Any, slope: float = -0.75) -> Any:
+    """The same from 1 to 2."""
+    return slope * (((distance - 5) * distance + 8) * distance - 4)
+
+
+def _weight(how: Resize, distance: float) -> float:
+    if how.filter == "linear":
+        return max(1 - distance, 0.0)
+    slope = -0.5 if how.antialias else -0.75  # PyTorch follows Pillow with antialiasing, and OpenCV without
+    return cubic_near(distance, slope) if distance < 1 else cubic_far(min(distance, 2), slope)
+
+
+def resize_links(how: Resize, scale: float, inputs: int, outputs: int) -> Iterator[Link]:
+    last, reach = inputs - 1, 1 if how.filter == "linear" else 2
     for output in range(outputs):
-        if mode == "nearest":
+        if how.filter.startswith("nearest"):
             # In float32, so that a position on the edge of a pixel falls on the same side as in PyTorch.
-            yield output, min(int(np.float32(output) * np.float32(scale)), last), 1.0
-            continue
-        if mode == "bilinear_aligned":
-            position = output * last / max(outputs - 1, 1)
+            start = np.float32(output + 0.5 * (how.filter == "nearest-exact"))
+            yield output, min(int(start * np.float32(scale)), last), 1.0
+        elif how.antialias:
+            centre, width = (output + 0.5) * scale, max(scale, 1)
+            span = range(max(int(centre - reach * width + 0.5), 0), min(int(centre + reach * width + 0.5), inputs))
+            weights = [_weight(how, abs(position + 0.5 - centre) / width) for position in span]
+            total = sum(weights) or 1
+            yield from ((output, position, weight / total) for position, weight in zip(span, weights, strict=True))
         else:
-            position = max((output + 0.5) * scale - 0.5, 0.0)
-        before = min(int(position), last)
-        share = min(position - before, 1.0)
-        yield output, before, 1 - share
-        yield output, min(before + 1, last), share
+            centre = output * last / max(outputs - 1, 1) if how.aligned else (output + 0.5) * scale - 0.5
+            for position in range(math.floor(centre) + 1 - reach, math.floor(centre) + 1 + reach):
+                yield output, min(max(position, 0), last), _weight(how, abs(position - centre))

@@ -25,6 +25,10 @@ class autocast(Scope):
         super().__init__(device_type, dtype if enabled and dtype is not dtypes.float32 else None)
 
 
+def is_on(x: Array) -> bool:
+    return getattr(state, x.backend.type) is not None
+
+
 def lowered(x: Array) -> DType:
     """The type in which a convolution or a matrix product reads `x`."""
     dtype = getattr(state, x.backend.type)

@@ -6,6 +6,7 @@ from hangsafe._base.checks import keywords, option
 from hangsafe._tensor.tensor import Tensor
 from hangsafe.nn import functional as F
 from hangsafe.nn.module import Module
+from hangsafe.nn.stateless import Stateless
 
 
 class _InPlace(Module):
@@ -123,28 +124,40 @@ class Softplus(Module):
         return self._show("beta", "threshold")
 
 
-class Softmax(Module):
-    @keywords
-    def __init__(self, dim: int) -> None:
-        self.dim = dim
-
-    def forward(self, input: Tensor) -> Tensor:
-        return F.softmax(input, self.dim)
-
-    def extra_repr(self) -> str:
-        return self._show("dim")
+class CELU(Stateless, calls=F.celu): ...
 
 
-class LogSoftmax(Module):
-    @keywords
-    def __init__(self, dim: int) -> None:
-        self.dim = dim
+class SELU(Stateless, calls=F.selu): ...
 
-    def forward(self, input: Tensor) -> Tensor:
-        return F.log_softmax(input, self.dim)
 
-    def extra_repr(self) -> str:
-        return self._show("dim")
+class GLU(Stateless, calls=F.glu): ...
+
+
+class Threshold(Stateless, calls=F.threshold): ...
+
+
+class LogSigmoid(Stateless, calls=F.logsigmoid): ...
+
+
+class Softsign(Stateless, calls=F.softsign): ...
+
+
+class Tanhshrink(Stateless, calls=F.tanhshrink): ...
+
+
+class Hardshrink(Stateless, calls=F.hardshrink): ...
+
+
+class Softshrink(Stateless, calls=F.softshrink): ...
+
+
+class Softmax(Stateless, calls=F.softmax): ...
+
+
+class LogSoftmax(Stateless, calls=F.log_softmax): ...
+
+
+class Softmin(Stateless, calls=F.softmin): ...
 
 
 class _Dropout(Module):
@@ -169,3 +182,13 @@ class Dropout2d(_Dropout):
 
     def forward(self, input: Tensor) -> Tensor:
         return F.dropout2d(input, self.p, self.training, self.inplace)
+
+
+class Dropout1d(_Dropout):
+    def forward(self, input: Tensor) -> Tensor:
+        return F.dropout1d(input, self.p, self.training, self.inplace)
+
+
+class Dropout3d(_Dropout):
+    def forward(self, input: Tensor) -> Tensor:
+        return F.dropout3d(input, self.p, self.training, self.inplace)

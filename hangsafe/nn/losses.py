@@ -2,49 +2,63 @@
 
 from __future__ import annotations
 
-from hangsafe._base.checks import keywords, option
-from hangsafe._tensor.tensor import Tensor
+from typing import Any
+
+from hangsafe._base.checks import option
 from hangsafe.nn import functional as F
-from hangsafe.nn.module import Module
+from hangsafe.nn.stateless import Stateless
 
 
-class _Loss(Module):
-    @keywords
-    def __init__(self, *, reduction: str = "mean") -> None:
-        option(type(self).__name__, "reduction", reduction, ("mean", "sum", "none"))
-        self.reduction = reduction
+class _Loss(Stateless):
+    reduction: str
+
+    def _keep(self, name: str, value: Any) -> None:
+        if name == "reduction":
+            option(
+                type(self).__name__, name, value, ("mean", "sum", "none", *["batchmean"] * isinstance(self, KLDivLoss))
+            )
+        if name == "label_smoothing" and not 0 <= value <= 1:
+            raise ValueError(f"{type(self).__name__}: got label_smoothing={value!r}, expected 0 to 1")
+        super()._keep(name, value)
 
 
-class MSELoss(_Loss):
-    def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return F.mse_loss(input, target, reduction=self.reduction)
+class CrossEntropyLoss(_Loss, calls=F.cross_entropy, inputs=2): ...
 
 
-class CrossEntropyLoss(_Loss):
-    weight: Tensor | None
+class NLLLoss(_Loss, calls=F.nll_loss, inputs=2): ...
 
-    @keywords
-    def __init__(
-        self,
-        weight: Tensor | None = None,
-        *,
-        ignore_index: int = -100,
-        reduction: str = "mean",
-        label_smoothing: float = 0.0,
-    ) -> None:
-        super().__init__(reduction=reduction)
-        if not 0 <= label_smoothing <= 1:
-            raise ValueError(f"CrossEntropyLoss: got label_smoothing={label_smoothing!r}, expected 0 to 1")
-        self.register_buffer("weight", weight)
-        self.ignore_index = ignore_index
-        self.label_smoothing = label_smoothing
 
-    def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return F.cross_entropy(
-            input,
-            target,
-            self.weight,
-            ignore_index=self.ignore_index,
-            reduction=self.reduction,
-            label_smoothing=self.label_smoothing,
-        )
+class MSELoss(_Loss, calls=F.mse_loss, inputs=2): ...
+
+
+class L1Loss(_Loss, calls=F.l1_loss, inputs=2): ...
+
+
+class SmoothL1Loss(_Loss, calls=F.smooth_l1_loss, inputs=2): ...
+
+
+class HuberLoss(_Loss, calls=F.huber_loss, inputs=2): ...
+
+
+class BCELoss(_Loss, calls=F.binary_cross_entropy, inputs=2): ...
+
+
+class BCEWithLogitsLoss(_Loss, calls=F.binary_cross_entropy_with_logits, inputs=2): ...
+
+
+class KLDivLoss(_Loss, calls=F.kl_div, inputs=2): ...
+
+
+class MarginRankingLoss(_Loss, calls=F.margin_ranking_loss, inputs=3): ...
+
+
+class CosineEmbeddingLoss(_Loss, calls=F.cosine_embedding_loss, inputs=3): ...
+
+
+class TripletMarginLoss(_Loss, calls=F.triplet_margin_loss, inputs=3): ...
+
+
+class CosineSimilarity(Stateless, calls=F.cosine_similarity, inputs=2): ...
+
+
+class PairwiseDistance(Stateless, calls=F.pairwise_distance, inputs=2): ...

@@ -1,102 +1,163 @@
-"""Layers that change an image's size."""
+"""Layers that change an image's size or the arrangement of its pixels."""
 
 from __future__ import annotations
 
-from hangsafe._base.checks import keywords, option
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from hangsafe._base.checks import keywords
 from hangsafe._tensor.tensor import Tensor
 from hangsafe.nn import functional as F
-from hangsafe.nn.layers import Size2
 from hangsafe.nn.module import Module
+from hangsafe.nn.stateless import Stateless
+
+_MAX_POOL = ("kernel_size", "stride", "padding", "dilation", "return_indices")
 
 
-class MaxPool2d(Module):
+class _Pool(Stateless):
+    kernel_size: Any
+    stride: Any
+
+    def _keep(self, name: str, value: Any) -> None:
+        super()._keep(name, self.kernel_size if name == "stride" and value is None else value)
+
+
+class MaxPool1d(_Pool, calls=F.max_pool1d, order=_MAX_POOL): ...
+
+
+class MaxPool2d(_Pool, calls=F.max_pool2d, order=_MAX_POOL): ...
+
+
+class MaxPool3d(_Pool, calls=F.max_pool3d, order=_MAX_POOL): ...
+
+
+class AvgPool1d(_Pool, calls=F.avg_pool1d): ...
+
+
+class AvgPool2d(_Pool, calls=F.avg_pool2d): ...
+
+
+class AvgPool3d(_Pool, calls=F.avg_pool3d): ...
+
+
+class AdaptiveMaxPool1d(Stateless, calls=F.adaptive_max_pool1d): ...
+
+
+class AdaptiveMaxPool2d(Stateless, calls=F.adaptive_max_pool2d): ...
+
+
+class AdaptiveMaxPool3d(Stateless, calls=F.adaptive_max_pool3d): ...
+
+
+class AdaptiveAvgPool1d(Stateless, calls=F.adaptive_avg_pool1d): ...
+
+
+class AdaptiveAvgPool2d(Stateless, calls=F.adaptive_avg_pool2d): ...
+
+
+class AdaptiveAvgPool3d(Stateless, calls=F.adaptive_avg_pool3d): ...
+
+
+class MaxUnpool2d(_Pool, calls=F.max_unpool2d, inputs=2): ...
+
+
+class Upsample(Stateless, calls=F.interpolate): ...
+
+
+class PixelShuffle(Stateless, calls=F.pixel_shuffle): ...
+
+
+class PixelUnshuffle(Stateless, calls=F.pixel_unshuffle): ...
+
+
+class ChannelShuffle(Stateless, calls=F.channel_shuffle): ...
+
+
+class Unfold(Stateless, calls=F.unfold): ...
+
+
+class Fold(Stateless, calls=F.fold): ...
+
+
+class UpsamplingNearest2d(Upsample):
+    def __init__(self, size: Any = None, scale_factor: Any = None) -> None:
+        super().__init__(size, scale_factor)
+
+
+class UpsamplingBilinear2d(Upsample):
+    def __init__(self, size: Any = None, scale_factor: Any = None) -> None:
+        super().__init__(size, scale_factor, "bilinear", True)
+
+
+class _Pad(Module):
+    _mode: ClassVar[str]
+    _rank: ClassVar[int]
+    value = 0.0
+
     @keywords
-    def __init__(
-        self,
-        kernel_size: Size2,
-        stride: Size2 | None = None,
-        padding: Size2 = 0,
-        dilation: Size2 = 1,
-        *,
-        ceil_mode: bool = False,
-    ) -> None:
-        self.kernel_size = kernel_size
-        self.stride = kernel_size if stride is None else stride
-        self.padding = padding
-        self.dilation = dilation
-        self.ceil_mode = ceil_mode
+    def __init__(self, padding: int | Sequence[int]) -> None:
+        super().__init__()
+        self.padding = tuple(padding) if isinstance(padding, Sequence) else (padding,) * (2 * self._rank)
 
     def forward(self, input: Tensor) -> Tensor:
-        return F.max_pool2d(input, self.kernel_size, self.stride, self.padding, self.dilation, ceil_mode=self.ceil_mode)
+        return F.pad(input, self.padding, self._mode, self.value)
 
     def extra_repr(self) -> str:
-        return self._show("kernel_size", "stride", "padding", "dilation", "ceil_mode")
+        return str(self.padding)
 
 
-class AvgPool2d(Module):
+class _ConstantPad(_Pad):
+    _mode = "constant"
+
     @keywords
-    def __init__(
-        self,
-        kernel_size: Size2,
-        stride: Size2 | None = None,
-        padding: Size2 = 0,
-        ceil_mode: bool = False,
-        count_include_pad: bool = True,
-    ) -> None:
-        self.kernel_size = kernel_size
-        self.stride = kernel_size if stride is None else stride
-        self.padding = padding
-        self.ceil_mode = ceil_mode
-        self.count_include_pad = count_include_pad
-
-    def forward(self, input: Tensor) -> Tensor:
-        return F.avg_pool2d(input, self.kernel_size, self.stride, self.padding, self.ceil_mode, self.count_include_pad)
-
-    def extra_repr(self) -> str:
-        return self._show("kernel_size", "stride", "padding", "ceil_mode", "count_include_pad")
+    def __init__(self, padding: int | Sequence[int], value: float) -> None:
+        super().__init__(padding)
+        self.value = value
 
 
-class AdaptiveAvgPool2d(Module):
-    @keywords
-    def __init__(self, output_size: int | tuple[int | None, int | None]) -> None:
-        self.output_size = output_size
-
-    def forward(self, input: Tensor) -> Tensor:
-        return F.adaptive_avg_pool2d(input, self.output_size)
-
-    def extra_repr(self) -> str:
-        return self._show("output_size")
+class ConstantPad1d(_ConstantPad):
+    _rank = 1
 
 
-class AdaptiveMaxPool2d(Module):
-    @keywords
-    def __init__(self, output_size: int | tuple[int | None, int | None]) -> None:
-        self.output_size = output_size
-
-    def forward(self, input: Tensor) -> Tensor:
-        return F.adaptive_max_pool2d(input, self.output_size)
-
-    def extra_repr(self) -> str:
-        return self._show("output_size")
+class ConstantPad2d(_ConstantPad):
+    _rank = 2
 
 
-class Upsample(Module):
-    @keywords
-    def __init__(
-        self,
-        size: Size2 | None = None,
-        scale_factor: float | tuple[float, float] | None = None,
-        mode: str = "nearest",
-        align_corners: bool | None = None,
-    ) -> None:
-        option("Upsample", "mode", mode, ("nearest", "bilinear"))
-        self.size = size
-        self.scale_factor = scale_factor
-        self.mode = mode
-        self.align_corners = align_corners
+class ConstantPad3d(_ConstantPad):
+    _rank = 3
 
-    def forward(self, input: Tensor) -> Tensor:
-        return F.interpolate(input, self.size, self.scale_factor, self.mode, self.align_corners)
 
-    def extra_repr(self) -> str:
-        return self._show("size", "scale_factor", "mode", "align_corners")
+class ZeroPad1d(_Pad):
+    _mode, _rank = "constant", 1
+
+
+class ZeroPad2d(_Pad):
+    _mode, _rank = "constant", 2
+
+
+class ReflectionPad1d(_Pad):
+    _mode, _rank = "reflect", 1
+
+
+class ReflectionPad2d(_Pad):
+    _mode, _rank = "reflect", 2
+
+
+class ReplicationPad1d(_Pad):
+    _mode, _rank = "replicate", 1
+
+
+class ReplicationPad2d(_Pad):
+    _mode, _rank = "replicate", 2
+
+
+class ReplicationPad3d(_Pad):
+    _mode, _rank = "replicate", 3
+
+
+class CircularPad1d(_Pad):
+    _mode, _rank = "circular", 1
+
+
+class CircularPad2d(_Pad):
+    _mode, _rank = "circular", 2

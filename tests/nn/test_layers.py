@@ -10,6 +10,8 @@ from tests.nn.pairs import assert_close, assert_same_state, pair
 
 IMAGES = (3, 6, 9, 7)
 ACTIVATIONS = "ReLU ReLU6 LeakyReLU ELU GELU SiLU Mish Sigmoid Tanh Hardsigmoid Hardswish Hardtanh Softplus".split()
+ACTIVATIONS += "CELU SELU LogSigmoid Softsign Tanhshrink Hardshrink Softshrink PReLU".split()
+LINES, VOLUMES = (3, 6, 9), (2, 4, 3, 5, 4)
 LAYERS = [
     *((name, (), {}, (5, 7)) for name in ACTIVATIONS),
     ("LeakyReLU", (0.3,), {}, (5, 7)),
@@ -42,9 +44,44 @@ LAYERS = [
     ("AdaptiveMaxPool2d", (3,), {}, IMAGES),
     ("Upsample", (), {"scale_factor": 2}, IMAGES),
     ("Upsample", ((5, 12),), {"mode": "bilinear", "align_corners": True}, IMAGES),
+    ("GLU", (1,), {}, IMAGES),
+    ("Threshold", (0.5, -1), {}, (5, 7)),
+    ("Softmin", (1,), {}, IMAGES),
+    ("Unflatten", (1, (2, 3)), {}, IMAGES),
+    ("Conv1d", (6, 4, 3, 2, 1), {"padding_mode": "circular"}, LINES),
+    ("Conv2d", (6, 4, (2, 3)), {"padding": "same", "padding_mode": "reflect"}, IMAGES),
+    ("Conv3d", (4, 2, 2), {"padding": "same"}, VOLUMES),
+    ("ConvTranspose1d", (6, 4, 3, 2), {}, LINES),
+    ("ConvTranspose2d", (6, 4, 4, 2, 1, 1, 2), {}, IMAGES),
+    ("ConvTranspose3d", (4, 2, 2, 2), {}, VOLUMES),
+    ("BatchNorm3d", (4,), {}, VOLUMES),
+    ("InstanceNorm1d", (3,), {}, (3, 7)),
+    ("InstanceNorm2d", (6,), {"affine": True, "track_running_stats": True}, IMAGES),
+    ("LayerNorm", ((9, 7),), {}, IMAGES),
+    ("LayerNorm", (7,), {"bias": False}, IMAGES),
+    ("RMSNorm", (7,), {}, IMAGES),
+    ("GroupNorm", (3, 6), {}, IMAGES),
+    ("LocalResponseNorm", (2, 0.1), {}, IMAGES),
+    ("MaxPool1d", (3, 2, 1, 1, False, True), {}, LINES),
+    ("MaxPool3d", (2,), {}, VOLUMES),
+    ("AvgPool1d", (2,), {}, LINES),
+    ("AvgPool3d", (2, 1, 1), {"divisor_override": 3}, VOLUMES),
+    ("AdaptiveAvgPool1d", (4,), {}, LINES),
+    ("AdaptiveMaxPool3d", (2,), {}, VOLUMES),
+    ("UpsamplingBilinear2d", (11,), {}, IMAGES),
+    ("PixelShuffle", (2,), {}, (2, 8, 3, 3)),
+    ("ChannelShuffle", (2,), {}, IMAGES),
+    ("Unfold", (3,), {"stride": 2}, IMAGES),
+    ("ZeroPad2d", ((1, 0, 2, 3),), {}, IMAGES),
+    ("ConstantPad1d", (2, 1.5), {}, LINES),
+    ("ReflectionPad2d", (2,), {}, IMAGES),
+    ("ReplicationPad3d", (1,), {}, VOLUMES),
+    ("TransformerEncoderLayer", (8, 2, 16, 0.0), {}, (5, 3, 8)),
+    ("TransformerEncoderLayer", (8, 2, 16, 0.0, "gelu"), {"norm_first": True, "batch_first": True}, (5, 3, 8)),
     ("Dropout", (0.0,), {}, IMAGES),
     ("Dropout2d", (0.0,), {}, IMAGES),
 ]
+OTHERS = ["Embedding", "MultiheadAttention", "Transformer", *(name for name in nn.__all__ if name.endswith("Loss"))]
 
 
 @pytest.mark.parametrize(("name", "args", "options", "shape"), LAYERS, ids=[case[0] for case in LAYERS])
@@ -66,13 +103,13 @@ def test_layer_matches_pytorch(name, args, options, shape, device):
     assert repr(ours).startswith(f"{name}(")
 
 
-@pytest.mark.parametrize("name", sorted({case[0] for case in LAYERS} | {"CrossEntropyLoss", "MSELoss"}))
+@pytest.mark.parametrize("name", sorted({case[0] for case in LAYERS} | set(OTHERS)))
 def test_arguments_have_pytorchs_order_and_defaults(name):
     ours, theirs = (inspect.signature(getattr(library, name).__init__).parameters for library in (nn, torch.nn))
-    for position, (key, argument) in enumerate(ours.items()):
+    for position, (key, argument) in enumerate(list(ours.items())[: len(theirs)]):  # ours may have more
         if argument.kind is argument.POSITIONAL_OR_KEYWORD and key != "self":
             assert list(theirs)[position] == key
-        if argument.default is not argument.empty:
+        if argument.default is not argument.empty and key != "activation":
             assert argument.default == theirs[key].default
 
 
@@ -85,10 +122,62 @@ def test_losses_match_pytorch(reduction, device):
     theirs = torch.nn.CrossEntropyLoss(torch.tensor(weight), **options)
     x, torch_x = hs.tensor(logits, device=device), torch.tensor(logits)
     assert_close(ours(x, hs.tensor(labels, device=device)), theirs(torch_x, torch.tensor(labels)))
-    assert_close(
-        nn.MSELoss(reduction=reduction)(x, hs.tensor(other, device=device)),
-        torch.nn.MSELoss(reduction=reduction)(torch_x, torch.tensor(other)),
-    )
+    for name in "MSE L1 SmoothL1 Huber BCE BCEWithLogits KLDiv".split():
+        ours, theirs = (getattr(library, f"{name}Loss")(reduction=reduction) for library in (nn, torch.nn))
+        assert_close(
+            ours(x.sigmoid(), hs.tensor(other, device=device).sigmoid()),
+            theirs(torch_x.sigmoid(), torch.tensor(other).sigmoid()),
+        )
+
+
+def _compare(ours, theirs, device, *arrays, **options):
+    """The results and the parameters' gradients. NumPy arrays become tensors, and the same array the same tensor."""
+    results = []
+    for module, library, place in ((ours, hs, device), (theirs, torch, "cpu")):
+        given = [*arrays, *options.values()]
+        made = {id(each): library.tensor(each, device=place) for each in given if isinstance(each, np.ndarray)}
+        out = module(
+            *[made[id(each)] for each in arrays], **{key: made.get(id(each), each) for key, each in options.items()}
+        )
+        out = [each for each in (out if isinstance(out, tuple) else [out]) if each is not None]
+        sum(each.sin().sum() for each in out).backward()
+        results.append(out + [parameter.grad for _, parameter in sorted(module.named_parameters())])
+    for got, expected in zip(*results, strict=True):
+        assert_close(got, expected)
+
+
+SEQUENCE, MEMORY = np.random.default_rng(0).standard_normal((4, 2, 8)), np.random.default_rng(1).random((5, 2, 8))
+LATER, PADDING = np.triu(np.ones((4, 4), bool), 1), np.arange(5) > np.array([[2], [4]])
+
+
+@pytest.mark.parametrize("need_weights", [True, False])
+@pytest.mark.parametrize(
+    ("built", "inputs", "called"),
+    [
+        ({}, [SEQUENCE] * 3, {"attn_mask": LATER, "is_causal": True}),
+        ({"batch_first": True, "bias": False}, [SEQUENCE] * 3, {"attn_mask": MEMORY.ravel()[:32].reshape(8, 2, 2)}),
+        ({"add_bias_kv": True, "add_zero_attn": True}, [SEQUENCE, MEMORY, MEMORY], {"key_padding_mask": PADDING}),
+        ({"kdim": 3, "vdim": 6}, [SEQUENCE, MEMORY[..., :3], MEMORY[..., :6]], {"average_attn_weights": False}),
+        ({}, [SEQUENCE[:, 0], MEMORY[:, 0], MEMORY[:, 1]], {"key_padding_mask": PADDING[0]}),
+    ],
+)
+def test_multi_head_attention_matches_pytorch(built, inputs, called, need_weights, device):
+    ours, theirs = pair(lambda nn: nn.MultiheadAttention(8, 2, **built), device)
+    _compare(ours, theirs, device, *inputs, **called, need_weights=need_weights)
+
+
+@pytest.mark.filterwarnings("ignore:enable_nested_tensor")
+def test_the_transformer_matches_pytorch(device):
+    ours, theirs = pair(lambda nn: nn.Transformer(8, 2, 2, 2, 16, 0.0), device)
+    assert_same_state(ours, theirs)
+    later = ours.generate_square_subsequent_mask(4, dtype=hs.float64).numpy()
+    padding = {"src_key_padding_mask": PADDING, "memory_key_padding_mask": PADDING}
+    _compare(ours, theirs, device, MEMORY, SEQUENCE, tgt_mask=later, **padding)
+
+
+def test_an_embeddings_padding_row_starts_and_stays_zero(device):
+    assert nn.Embedding(5, 3, -2, device=device).weight.abs().sum(1).nonzero().tolist() == [[0], [1], [2], [4]]
+    _compare(*pair(lambda nn: nn.Embedding(5, 3, -2), device), device, np.array([[3, 0, 0], [4, 3, 1]]))
 
 
 @pytest.mark.parametrize("layer", [nn.Dropout, nn.Dropout2d])

@@ -35,6 +35,9 @@ class CpuBackend:
     matmul = linear.matmul
     gather = indexing.gather
     scatter_add = indexing.scatter_add
+    last_mentions = indexing.last_mentions
+    count_up = indexing.count_up
+    argsort = indexing.argsort
 
     manual_seed = sampling.manual_seed
     get_random_state = sampling.get_random_state
@@ -66,6 +69,9 @@ class CpuBackend:
     optimize = optimizer.optimize
     total_norm = optimizer.total_norm
     scale_all = optimizer.scale_all
+
+    def attention(self, *args: object, **kwargs: object) -> None:
+        """NumPy could do no better than the plain form."""
 
     def __repr__(self) -> str:
         return "cpu"

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+import statistics
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,14 @@ from hangsafe._device.cpu.array import Values, zero_unless
 
 _GELU_SCALE = math.sqrt(2 / math.pi)
 _GELU_CUBIC = 0.044715
-# Abramowitz and Stegun's formula 7.1.26, highest power first: erfc to within 1.5e-7.
-_ERFC_RATE = 0.3275911
-_ERFC_TERMS = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
+# Polynomials that suit float32, highest power first. Numerical Recipes' for erfc, good to 1.2e-7 of its value:
+_ERFC_TERMS = (0.17087277, -0.82215223, 1.48851587, -1.13520398, 0.27886807, -0.18628806, 0.09678418, 0.37409196,
+               1.00002368, -1.26551223)  # fmt: skip
+# erf's series, for up to 0.5:
+_ERF_TERMS = [2 / math.sqrt(math.pi) * (-1) ** n / math.factorial(n) / (2 * n + 1) for n in reversed(range(6))]
+# Giles's for erfinv, for up to 0.996:
+_ERFINV_TERMS = (2.81022636e-08, 3.43273939e-07, -3.5233877e-06, -4.39150654e-06, 0.00021858087, -0.00125372503,
+                 -0.00417768164, 0.246640727, 1.50140941)  # fmt: skip
 
 
 def _sign(x: Values) -> Values:
@@ -48,17 +54,48 @@ def _sigmoid(x: Values) -> Values:
     return 1 / (1 + np.exp(-x))
 
 
+def _polynomial(terms: Sequence[float], x: Values) -> Values:
+    total = terms[0] * x + terms[1]
+    for term in terms[2:]:
+        total *= x
+        total += term
+    return total
+
+
+def _one_by_one(function: Callable[[float], float], x: Values) -> Values:
+    """For float64, since NumPy has no error functions."""
+    return np.fromiter(map(function, np.ravel(x).tolist()), x.dtype, x.size).reshape(x.shape)
+
+
+def _erfc(x: Values) -> Values:
+    if x.dtype == np.float64:
+        return _one_by_one(math.erfc, x)
+    t = 1 / (1 + np.abs(x) / 2)
+    tail = t * np.exp(_polynomial(_ERFC_TERMS, t) - x * x)
+    return tail + zero_unless(x < 0, 2 - 2 * tail)
+
+
+def _erf(x: Values) -> Values:
+    if x.dtype == np.float64:
+        return _one_by_one(math.erf, x)
+    return np.where(np.abs(x) < 0.5, x * _polynomial(_ERF_TERMS, x * x), 1 - _erfc(x))
+
+
+def _erfinv(x: Values) -> Values:
+    def exact(x: float) -> float:
+        if not abs(x) < 1:
+            return x * math.inf if abs(x) == 1 else math.nan
+        return math.copysign(quantile((1 - abs(x)) / 2), x) / math.sqrt(2)
+
+    quantile = statistics.NormalDist().inv_cdf
+    out = np.array(x * _polynomial(_ERFINV_TERMS, -np.log((1 - x) * (1 + x)) - 2.5))
+    beyond = ~(np.abs(x) < 0.996) | (x.dtype == np.float64)
+    out[beyond] = _one_by_one(exact, x[beyond])
+    return out
+
+
 def _normal_cdf(x: Values) -> Values:
-    z = x * math.sqrt(0.5)
-    if x.dtype == np.float64:  # NumPy has no erf, and the approximation only suits float32
-        return 0.5 * np.fromiter(map(math.erfc, np.ravel(-z)), np.float64, x.size).reshape(x.shape)
-    t = 1 / (1 + _ERFC_RATE * np.abs(z))
-    series = _ERFC_TERMS[0] * t
-    for term in _ERFC_TERMS[1:]:
-        series += term
-        series *= t
-    tail = 0.5 * series * np.exp(-z * z)
-    return tail + zero_unless(x > 0, 1 - 2 * tail)
+    return _erfc(x * -math.sqrt(0.5)) / 2
 
 
 def _gelu_backward(grad: Values, x: Values) -> Values:
@@ -113,6 +150,12 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "exp": np.exp,
     "log": np.log,
     "log1p": np.log1p,
+    "expm1": np.expm1,
+    "log2": np.log2,
+    "log10": np.log10,
+    "erf": _erf,
+    "erfc": _erfc,
+    "erfinv": _erfinv,
     "sin": np.sin,
     "cos": np.cos,
     "floor": _rounding(np.floor),
@@ -138,6 +181,7 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "floor_divide": _dividing(np.floor_divide),
     "remainder": _dividing(np.remainder),
     "pow": _pow,
+    "atan2": np.arctan2,
     "maximum": np.maximum,
     "minimum": np.minimum,
     "eq": np.equal,

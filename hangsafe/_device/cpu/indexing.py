@@ -1,9 +1,10 @@
-"""Reading and adding at positions that an array gives."""
+"""Finding positions, and reading and adding at them."""
 
 from __future__ import annotations
 
 import numpy as np
 
+from hangsafe._device import dtypes
 from hangsafe._device.array import Array
 from hangsafe._device.cpu.array import Values, adopt, quiet, read, read_working
 from hangsafe._device.interface import Backend
@@ -42,3 +43,22 @@ def scatter_add(backend: Backend, values: Array, axis: int, index: Array, size: 
     result = np.zeros((*values.shape[:axis], size, *values.shape[axis + 1 :]), terms.dtype)
     np.add.at(result, tuple(places), terms)
     return adopt(backend, result, values.dtype)
+
+
+def last_mentions(backend: Backend, places: Array, size: int) -> Array:
+    result = np.full(size, -1)
+    np.maximum.at(result, read(places), np.arange(places.shape[0]))
+    return adopt(backend, result, dtypes.int64)
+
+
+def count_up(backend: Backend, length: int) -> Array:
+    return adopt(backend, np.arange(length), dtypes.int64)
+
+
+def argsort(backend: Backend, x: Array, descending: bool, count: int) -> Array:
+    values = read(x)
+    if descending:  # reversed twice, so that equals keep their order
+        order = x.shape[-1] - 1 - np.argsort(values[..., ::-1], kind="stable")[..., ::-1]
+    else:
+        order = np.argsort(values, kind="stable")
+    return adopt(backend, order[..., :count].copy(), dtypes.int64)

@@ -1,4 +1,4 @@
-"""Nearest and bilinear resizing, one axis at a time."""
+"""Resizing, one axis at a time."""
 
 from __future__ import annotations
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from hangsafe._base import capturing
 from hangsafe._device.cuda import (
+    attention,
     batch_norm,
     convolution,
     cublas,
@@ -135,6 +136,10 @@ class CudaBackend:
     matmul = cublas.matmul
     gather = indexing.gather
     scatter_add = indexing.scatter_add
+    last_mentions = indexing.last_mentions
+    count_up = indexing.count_up
+    argsort = indexing.argsort
+    attention = attention.attention
 
     manual_seed = sampling.manual_seed
     get_random_state = sampling.get_random_state

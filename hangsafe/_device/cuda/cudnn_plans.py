@@ -20,7 +20,7 @@ _CANDIDATES = 12
 _TIMED_RUNS = 3
 _LARGEST_WORKSPACE = 1 << 30
 _IMAGE, _FILTER, _OUTPUT = 1, 2, 3  # the tensors' ids in a graph
-_TYPES = {dtypes.float16: "HALF", dtypes.bfloat16: "BFLOAT16", dtypes.float32: "FLOAT"}
+_TYPES = {dtypes.float16: "HALF", dtypes.bfloat16: "BFLOAT16", dtypes.float32: "FLOAT", dtypes.int64: "INT64"}
 
 Addresses = tuple[int, int, int]  # of the image, the filter and the output, or their gradients
 
@@ -55,6 +55,10 @@ def open_handle(queue: Queue, lane: Lane) -> int:
     return handle
 
 
+def data_type(dtype: DType) -> Any:
+    return getattr(libraries.cudnn().data_type, _TYPES[dtype])
+
+
 def convolve(queue: Queue, problem: Problem, addresses: Addresses) -> bool:
     """False if cuDNN has no plan for it."""
     plans = queue.backend.plans
@@ -71,7 +75,7 @@ def convolve(queue: Queue, problem: Problem, addresses: Addresses) -> bool:
 
 def _build_graph(queue: Queue, problem: Problem) -> Any:
     cudnn = libraries.cudnn()
-    stored = getattr(cudnn.data_type, _TYPES[problem.dtype])
+    stored = data_type(problem.dtype)
     compute = cudnn.data_type.FLOAT
     graph = cudnn.pygraph(io_data_type=stored, compute_data_type=compute, handle=queue.library(open_handle))
     shapes = {_IMAGE: problem.image, _FILTER: problem.filter, _OUTPUT: problem.output}

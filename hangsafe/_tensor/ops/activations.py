@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -17,6 +18,7 @@ from hangsafe._tensor.graph import result
 from hangsafe._tensor.ops import arguments, shapes
 from hangsafe._tensor.ops.elementwise import unary
 from hangsafe._tensor.ops.inplace import update
+from hangsafe._tensor.ops.precision import in_floats
 from hangsafe._tensor.ops.registry import export
 from hangsafe._tensor.tensor import Tensor
 
@@ -36,7 +38,7 @@ def relu(input: Tensor, inplace: bool = False) -> Tensor:
     return relu_(input) if inplace else _relu(input)
 
 
-@export("Tensor")
+@export("hs Tensor F")
 def relu_(input: Tensor) -> Tensor:
     return update("relu_", input, _relu, kernel="relu")
 
@@ -116,11 +118,77 @@ def relu6(input: Tensor, inplace: bool = False) -> Tensor:
     return hardtanh(input, 0, 6, inplace)
 
 
-def _softmax(op: str, input: Tensor, dim: int, dtype: DType | None) -> Tensor:
+@export("F")
+def celu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    return _run("celu", input, inplace, in_floats(lambda x: elu(x / alpha) * alpha))
+
+
+@export("F")
+def selu(input: Tensor, inplace: bool = False) -> Tensor:
+    return _run("selu", input, inplace, in_floats(lambda x: elu(x, 1.6732632423543772) * 1.0507009873554805))
+
+
+@export("F")
+def threshold(input: Tensor, threshold: float, value: float, inplace: bool = False) -> Tensor:
+    return _run("threshold", input, inplace, lambda x: x.masked_fill(x <= threshold, value))
+
+
+@export("F")
+def prelu(input: Tensor, weight: Tensor) -> Tensor:
+    if weight.ndim > 1 or weight.numel() not in (1, *input.shape[1:2]):
+        raise ValueError(
+            f"prelu: got a weight of shape {weight.shape}, expected one value or one for each channel of {input.shape}"
+        )
+    slopes = weight.to(input.dtype).reshape((-1,) + (1,) * (input.ndim - 2) if weight.numel() > 1 else ())
+    return input.where(input > 0, input * slopes)
+
+
+@export("F")
+@in_floats
+def glu(input: Tensor, dim: int = -1) -> Tensor:
+    if input.shape[arguments.axis_of("glu", input, dim)] % 2:
+        raise ValueError(f"glu: got shape {input.shape}, expected an even size in dimension {dim}")
+    values, gates = input.chunk(2, dim)
+    return values * gates.sigmoid()
+
+
+@export("F")
+def logsigmoid(input: Tensor) -> Tensor:
+    return -softplus(-input, threshold=40)  # past that, float64 cannot tell softplus from its input
+
+
+@export("F")
+@in_floats
+def softsign(input: Tensor) -> Tensor:
+    return input / (1 + input.abs())
+
+
+@export("F")
+@in_floats
+def tanhshrink(input: Tensor) -> Tensor:
+    return input - input.tanh()
+
+
+@export("F")
+def hardshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
+    return input.masked_fill(input.abs() <= lambd, 0)
+
+
+@export("F")
+def softshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
+    if lambd < 0:
+        raise ValueError(f"softshrink: got lambd={lambd}, expected 0 or more")
+    return input - input.clamp(-lambd, lambd)
+
+
+def _softmax(op: str, input: Tensor, dim: int | None, dtype: DType | None) -> Tensor:
     x = input._array
     dtype = arguments.element_type(op, dtype, autocasting.raised(x))
     if not dtype.is_floating_point:
         raise TypeError(f"{op}: got {dtype}, expected a floating-point type. Convert it with .float().")
+    if dim is None:  # PyTorch's choice, which older models rely on
+        dim = 0 if len(x.shape) in (0, 1, 3) else 1
+        warnings.warn(f"{op}: got no `dim`, so it is {dim}. Pass the one that is meant.", stacklevel=4)
     axes = (arguments.axis(op, dim, len(x.shape)),)
     if not x.shape:
         return shapes.reshaped(_softmax(op, shapes.reshaped(input, (1,)), 0, dtype), ())
@@ -147,13 +215,18 @@ def _minus_log(x: Array, total: Array, dtype: DType) -> Array:
 
 
 @export("hs Tensor F")
-def softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
+def softmax(input: Tensor, dim: int | None = None, dtype: DType | None = None) -> Tensor:
     return _softmax("softmax", input, dim, dtype)
 
 
 @export("hs Tensor F")
-def log_softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
+def log_softmax(input: Tensor, dim: int | None = None, dtype: DType | None = None) -> Tensor:
     return _softmax("log_softmax", input, dim, dtype)
+
+
+@export("F")
+def softmin(input: Tensor, dim: int | None = None, dtype: DType | None = None) -> Tensor:
+    return _softmax("softmax", -input, dim, dtype)
 
 
 def _drops(op: str, input: Tensor, p: float, training: bool) -> bool:
@@ -184,13 +257,33 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
     return _run("dropout", input, inplace, lambda x: _dropout(x, float(p)))
 
 
+def _channel_dropout(op: str, input: Tensor, p: float, training: bool, inplace: bool, rank: int) -> Tensor:
+    """The last `rank` dimensions are dropped or kept together."""
+    if not _drops(op, input, p, training):
+        return input
+    ones = input.new_ones(input.shape[: input.ndim - rank] + (1,) * rank)
+    return _run(op, input, inplace, lambda x: x * _dropout(ones, float(p)))
+
+
+@export("F")
+def dropout1d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """Drops whole channels."""
+    if input.ndim not in (2, 3):
+        raise ValueError(f"dropout1d: got input of shape {input.shape}, expected (N, C, L) or (C, L)")
+    return _channel_dropout("dropout1d", input, p, training, inplace, 1)
+
+
 @export("F")
 def dropout2d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """Drops whole channels."""
-    shape = input.shape
-    if len(shape) not in (3, 4):
-        raise ValueError(f"dropout2d: got input of shape {shape}, expected (N, C, H, W) or (N, C, L)")
-    if not _drops("dropout2d", input, p, training):
-        return input
-    ones = compute.full(input._array.backend, shape[:2] + (1,) * (len(shape) - 2), 1, input.dtype)
-    return _run("dropout2d", input, inplace, lambda x: x * _dropout(Tensor(ones), float(p)))
+    if input.ndim not in (2, 3, 4):
+        raise ValueError(f"dropout2d: got input of shape {input.shape}, expected (N, C, H, W) or (N, C, L)")
+    return _channel_dropout("dropout2d", input, p, training, inplace, input.ndim - 2)
+
+
+@export("F")
+def dropout3d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """Drops whole channels."""
+    if input.ndim not in (4, 5):
+        raise ValueError(f"dropout3d: got input of shape {input.shape}, expected (N, C, D, H, W) or (C, D, H, W)")
+    return _channel_dropout("dropout3d", input, p, training, inplace, 3)

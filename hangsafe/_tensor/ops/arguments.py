@@ -14,6 +14,7 @@ from hangsafe._device.backends import device_of
 from hangsafe._device.dtypes import DType
 from hangsafe._device.interface import Pair, Scalar
 from hangsafe._device.layout import Shape
+from hangsafe._tensor.tensor import Tensor
 
 Dims = int | Sequence[int]
 
@@ -44,11 +45,18 @@ def sizes(op: str, values: Any) -> Shape:
     return shape
 
 
-def pair(op: str, name: str, value: Any, least: int) -> Pair:
+def per_axis(op: str, name: str, value: Any, rank: int, least: int) -> Shape:
+    """One integer for each of `rank` dimensions, from that many or from one for all."""
     values = integers(op, name, value)
-    if len(values) not in (1, 2) or min(values) < least:
-        raise ValueError(f"{op}: got {name}={value!r}, expected one or two integers of at least {least}")
-    return values[0], values[-1]
+    if len(values) not in (1, rank) or min(values) < least:
+        count = {1: "one integer", 2: "one or two integers", 3: "one or three integers"}[rank]
+        raise ValueError(f"{op}: got {name}={value!r}, expected {count} of at least {least}")
+    return values * (rank // len(values))
+
+
+def pair(op: str, name: str, value: Any, least: int) -> Pair:
+    first, second = per_axis(op, name, value, 2, least)
+    return first, second
 
 
 def hashable(value: Any) -> Any:
@@ -71,6 +79,13 @@ def axis(op: str, dim: int, rank: int) -> int:
     if not -rank <= dim < rank:
         raise IndexError(f"{op}: got dim={dim}, expected one from {-rank} to {rank - 1}")
     return dim % rank
+
+
+def axis_of(op: str, input: Tensor, dim: int) -> int:
+    """`axis`, for an op that cannot take a 0-d tensor."""
+    if not input.shape:
+        raise ValueError(f"{op}: got a 0-d tensor, expected at least one dimension")
+    return axis(op, dim, len(input.shape))
 
 
 def axes(op: str, dims: Dims | None, rank: int) -> Shape:

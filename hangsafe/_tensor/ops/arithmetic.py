@@ -43,6 +43,17 @@ def _div_rule(grad: Array, needs: Needs, a: Any, b: Any) -> Gradients:
     return over_b, each("neg", each("mul", over_b, each("div", a, b, dtype=grad.dtype))) if needs[1] else None
 
 
+def _flat_rule(grad: Array, needs: Needs) -> Gradients:
+    return [compute.full(grad.backend, grad.shape, 0, grad.dtype) if needed else None for needed in needs]
+
+
+def _atan2_rule(grad: Array, needs: Needs, a: Any, b: Any) -> Gradients:
+    wide = dtypes.working(grad.dtype)
+    squares = [each("mul", x, x, dtype=wide) if isinstance(x, Array) else x * x for x in (a, b)]
+    share = each("div", grad, each("add", *squares), dtype=wide)
+    return each("mul", share, b) if needs[0] else None, each("neg", each("mul", share, a)) if needs[1] else None
+
+
 def _remainder_rule(grad: Array, needs: Needs, a: Any, b: Any) -> Gradients:
     return grad, each("neg", each("mul", grad, each("floor_divide", a, b, dtype=grad.dtype))) if needs[1] else None
 
@@ -81,12 +92,13 @@ _add: Binary = binary("add", "bif", _add_rule)
 minus: Binary = binary("sub", "if", _sub_rule)
 times: Binary = binary("mul", "bif", _mul_rule, ("b", "a"))
 over: Binary = binary("div", "f", _div_rule, ("b", "ab"))
-floor_over: Binary = binary("floor_divide", "if")
+floor_over: Binary = binary("floor_divide", "if", _flat_rule)
 modulo: Binary = binary("remainder", "if", _remainder_rule, ("", "ab"))
 power: Binary = binary("pow", "if", _pow_rule, ("ab", "ab"))
 bit_and: Binary = binary("bitwise_and", "bi")
 bit_or: Binary = binary("bitwise_or", "bi")
 bit_xor: Binary = binary("bitwise_xor", "bi")
+_atan2: Binary = binary("atan2", "f", _atan2_rule, ("ab", "ab"))
 _maximum: Binary = binary("maximum", "bif", _extreme_rule("lt"), ("ab", "ab"))
 _minimum: Binary = binary("minimum", "bif", _extreme_rule("gt"), ("ab", "ab"))
 
@@ -110,22 +122,51 @@ def add(input: Tensor, other: Operand, *, alpha: float = 1) -> Tensor:
     return (plus if isinstance(input, Tensor) else _add)(input, scaled(other, alpha))
 
 
-@export
+@export(aliases="subtract")
 def sub(input: Tensor, other: Operand, *, alpha: float = 1) -> Tensor:
     return minus(input, scaled(other, alpha))
 
 
-@export
+@export(aliases="multiply")
 def mul(input: Tensor, other: Operand) -> Tensor:
     return times(input, other)
 
 
-@export
+@export(aliases="divide true_divide")
 def div(input: Tensor, other: Operand, *, rounding_mode: str | None = None) -> Tensor:
     if rounding_mode is None:
         return over(input, other)
-    option("div", "rounding_mode", rounding_mode, ("floor",))
+    option("div", "rounding_mode", rounding_mode, ("floor", "trunc"))
+    if rounding_mode == "floor":
+        return floor_over(input, other)
+    if (quotient := over(input, other)).dtype is (floor := floor_over(input, other)).dtype:
+        return quotient.trunc()
+    return floor + ((floor < 0) & (floor * other != input))
+
+
+@export
+def floor_divide(input: Tensor, other: Operand) -> Tensor:
     return floor_over(input, other)
+
+
+@export(aliases="arctan2")
+def atan2(input: Tensor, other: Operand) -> Tensor:
+    return _atan2(input, other)
+
+
+@export
+def bitwise_and(input: Tensor, other: Operand) -> Tensor:
+    return bit_and(input, other)
+
+
+@export
+def bitwise_or(input: Tensor, other: Operand) -> Tensor:
+    return bit_or(input, other)
+
+
+@export
+def bitwise_xor(input: Tensor, other: Operand) -> Tensor:
+    return bit_xor(input, other)
 
 
 @export
@@ -138,7 +179,7 @@ def pow(input: Operand, exponent: Operand) -> Tensor:
     return power(input, exponent)
 
 
-@export
+@export(inplace=True)
 def square(input: Tensor) -> Tensor:
     return power(input, 2)
 
@@ -153,7 +194,7 @@ def minimum(input: Tensor, other: Tensor) -> Tensor:
     return _minimum(input, other)
 
 
-def _comparison(op: str) -> Method:
+def _comparison(op: str, aliases: str = "") -> Method:
     apply = binary(op)
 
     def compare(input: Tensor, other: Operand) -> Tensor:
@@ -164,7 +205,7 @@ def _comparison(op: str) -> Method:
         return apply(input, other)
 
     compare.__name__ = compare.__qualname__ = op
-    return export(compare)
+    return export(inplace=True, aliases=aliases)(compare)
 
 
 def _is_narrow_integer(input: Tensor) -> bool:
@@ -172,21 +213,25 @@ def _is_narrow_integer(input: Tensor) -> bool:
 
 
 eq: Method = _comparison("eq")
-ne: Method = _comparison("ne")
-lt: Method = _comparison("lt")
-le: Method = _comparison("le")
-gt: Method = _comparison("gt")
-ge: Method = _comparison("ge")
+ne: Method = _comparison("ne", "not_equal")
+lt: Method = _comparison("lt", "less")
+le: Method = _comparison("le", "less_equal")
+gt: Method = _comparison("gt", "greater")
+ge: Method = _comparison("ge", "greater_equal")
 
 
-def invert(input: Tensor) -> Tensor:
+@export(inplace=True)
+def bitwise_not(input: Tensor) -> Tensor:
     if input.dtype.is_floating_point:
         raise TypeError(f"bitwise_not: got a tensor of {input.dtype}, expected integers or bools")
     return unary("bitwise_not", input, None, to_float=False)
 
 
 @export("hs")
-def where(condition: Tensor, input: Operand, other: Operand) -> Tensor:
+def where(condition: Tensor, input: Operand | None = None, other: Operand | None = None) -> Tensor:
+    """Given only a condition, a tuple of the positions where it holds."""
+    if input is None and other is None:
+        return condition.nonzero(as_tuple=True)
     if condition._array.dtype is not dtypes.bool_:
         raise TypeError(f"where: got a condition of {condition.dtype}, expected hangsafe.bool")
     inputs, values, shape, backend = align("where", (condition, input, other))
@@ -202,16 +247,16 @@ def where(condition: Tensor, input: Operand, other: Operand) -> Tensor:
     return result("where", out, inputs, rule, values[:1])
 
 
-@export("Tensor")
+@export(inplace=True)
 def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
     if mask._array.dtype is not dtypes.bool_:
         raise TypeError(f"masked_fill: got a mask of {mask.dtype}, expected hangsafe.bool")
     if not isinstance(value, Tensor) and not input.dtype.is_floating_point:
-        value = int(value)
+        value = bool(value) if input.dtype is dtypes.bool_ else int(value)
     return convert.cast(where(mask, value, input), input.dtype)
 
 
-@export
+@export(inplace=True, aliases="clip")
 def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
     if min is None and max is None:
         raise ValueError("clamp: got no bounds, expected `min`, `max` or both")
@@ -237,7 +282,9 @@ def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None)
 
 @export
 def isclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
-    a, b = convert.detach(input), convert.detach(other)
+    if rtol < 0 or atol < 0:
+        raise ValueError(f"isclose: got rtol={rtol} and atol={atol}, expected 0 or more")
+    a, b = (each.byte() if each.dtype is dtypes.bool_ else each.detach() for each in (input, other))
     gap = minus(_maximum(a, b), _minimum(a, b))
     close = eq(a, b) | (le(gap, b.abs() * rtol + atol) & gap.isfinite())
     return close | (a.isnan() & b.isnan()) if equal_nan else close

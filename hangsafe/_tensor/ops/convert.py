@@ -117,8 +117,11 @@ def type_as(self: Tensor, other: Tensor) -> Tensor:
     return to(self, other.device, other.dtype)
 
 
-def caster(dtype: DType) -> Callable[[Tensor], Tensor]:
-    return lambda self: cast(self, dtype)
+def caster(dtype: DType) -> Callable[..., Tensor]:
+    def method(self: Tensor, *, memory_format: MemoryFormat = preserve_format) -> Tensor:
+        return cast(self, dtype) if memory_format is preserve_format else contiguous(cast(self, dtype), memory_format)
+
+    return method
 
 
 @export
@@ -140,7 +143,7 @@ def contiguous(self: Tensor, memory_format: MemoryFormat = contiguous_format) ->
     return self if is_contiguous(self, memory_format) else clone(self, memory_format=memory_format)
 
 
-@export("Tensor")
+@export
 def detach(input: Tensor) -> Tensor:
     """The same memory, without history."""
     return note_shared(input, result("detach", input._array, (input,)))

@@ -1,4 +1,4 @@
-"""Convolution and padding."""
+"""Convolution."""
 
 from __future__ import annotations
 
@@ -13,8 +13,9 @@ from hangsafe._device.interface import Convolution
 from hangsafe._device.layout import Shape
 from hangsafe._tensor import autocasting
 from hangsafe._tensor.graph import result
-from hangsafe._tensor.ops import arguments, creation, shapes
+from hangsafe._tensor.ops import arguments, shapes
 from hangsafe._tensor.ops.arguments import Dims
+from hangsafe._tensor.ops.padding import pad
 from hangsafe._tensor.ops.products import checked_bias
 from hangsafe._tensor.ops.registry import export
 from hangsafe._tensor.tensor import Tensor
@@ -96,33 +97,3 @@ def conv2d(
 
     saved = (x if weight._requires_grad else None, w if input._requires_grad else None)
     return result("conv2d", out, (input, weight, bias), rule, saved)
-
-
-@export("F")
-def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
-    """`pad` is (before, after) for the last dimension, then for the one before it, and so on. Negative ones crop."""
-    x = input._array
-    option("pad", "mode", mode, ("constant",))
-    amounts = arguments.integers("pad", "pad", pad)
-    if len(amounts) % 2 or len(amounts) > 2 * len(x.shape):
-        raise ValueError(f"pad: got pad={amounts}, expected two numbers for each of up to {len(x.shape)} dimensions")
-    margins = list(zip(amounts[::2], amounts[1::2], strict=True))
-    out = _padded(x, margins, creation.fill_value("pad", value or 0, x.dtype))
-    undo = [(-before, -after) for before, after in margins]
-    return result("pad", out, (input,), lambda grad, needs: (_padded(grad, undo, 0),))
-
-
-def _padded(x: Array, margins: Sequence[tuple[int, int]], value: float) -> Array:
-    shape, order = list(x.shape), layout.axis_order(layout.dense_like(x.shape, x.strides))
-    axes = range(len(shape) - 1, -1, -1)
-    for axis, (before, after) in zip(axes, margins, strict=False):
-        kept = shape[axis] + min(before, 0) + min(after, 0)
-        if kept < 0:
-            raise ValueError(f"pad: got ({before}, {after}), expected to crop at most the {shape[axis]} elements")
-        x = compute.narrow(x, axis, max(-before, 0), kept)
-        shape[axis] += before + after
-    inner = out = compute.full(x.backend, tuple(shape), value, x.dtype, layout.strides_in_order(tuple(shape), order))
-    for axis, (before, _) in zip(axes, margins, strict=False):
-        inner = compute.narrow(inner, axis, max(before, 0), x.shape[axis])
-    compute.write(inner, x)
-    return out

@@ -194,6 +194,45 @@ def full_like(
     return Tensor(out, requires_grad)
 
 
+def _number(op: str, value: object) -> Scalar:
+    return arguments.scalar(op, value.item() if isinstance(value, Tensor) else value)
+
+
+@export("hs")
+def linspace(
+    start: float,
+    end: float,
+    steps: int,
+    *,
+    dtype: DType | None = None,
+    device: DeviceLike = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """Counts from the nearer end, so that both ends are exact."""
+    start, end = _number("linspace", start), _number("linspace", end)
+    dtype = arguments.element_type("linspace", dtype, dtypes.float32)
+    if not dtype.is_floating_point:
+        start, end = int(start), int(end)
+    counts = arange(arguments.sizes("linspace", steps)[0], dtype=dtypes.float64, device=device)
+    step = (end - start) / max(steps - 1, 1)
+    out = (start + counts * step).where(counts < max(steps // 2, 1), end - (steps - 1 - counts) * step)
+    return out.to(dtype).requires_grad_(requires_grad)
+
+
+@export("hs")
+def eye(
+    n: int, m: int | None = None, *, dtype: DType | None = None, device: DeviceLike = None, requires_grad: bool = False
+) -> Tensor:
+    rows, columns = (arange(size, device=device) for size in arguments.sizes("eye", (n, n if m is None else m)))
+    out = (rows.unsqueeze(1) == columns).to(arguments.element_type("eye", dtype, dtypes.float32))
+    return out.requires_grad_(requires_grad)
+
+
+@export("hs")
+def scalar_tensor(value: Scalar, *, dtype: DType | None = None, **options: Any) -> Tensor:
+    return full((), value, dtype=dtype or dtypes.float32, **options)
+
+
 @export("hs")
 def arange(
     start: float = 0,
@@ -206,11 +245,15 @@ def arange(
 ) -> Tensor:
     if end is None:
         start, end = 0, start
-    start, end, step = (arguments.scalar("arange", value) for value in (start, end, step))
+    start, end, step = (_number("arange", value) for value in (start, end, step))
+    if (
+        dtype is dtypes.int64 and math.isfinite(start + end + step) and int(step)
+    ):  # PyTorch truncates for this type only
+        start, end, step = int(start), int(end), int(step)
     if step == 0 or not 0 <= (end - start) / step < math.inf:
         raise ValueError(f"arange: got start={start}, end={end} and step={step}, expected steps that reach the end")
     whole = all(isinstance(value, int) for value in (start, end, step))
-    out = compute.count_up(backends.get(device), math.ceil((end - start) / step))
+    out = backends.get(device).count_up(math.ceil((end - start) / step))
     if (start, step) != (0, 1):
         out = compute.map("add", compute.map("mul", out, step, dtype=dtypes.int64 if whole else dtypes.float64), start)
     dtype = arguments.element_type("arange", dtype, dtypes.int64 if whole else dtypes.float32)

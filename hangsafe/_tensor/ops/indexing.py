@@ -14,8 +14,8 @@ from hangsafe._device.compute import map as each
 from hangsafe._device.layout import Shape
 from hangsafe._tensor.aliasing import note_view
 from hangsafe._tensor.graph import result
-from hangsafe._tensor.modes import no_grad
 from hangsafe._tensor.ops import arguments, arithmetic, convert, creation, inplace, shapes
+from hangsafe._tensor.ops.elementwise import Operand
 from hangsafe._tensor.ops.registry import export
 from hangsafe._tensor.tensor import Tensor
 
@@ -238,54 +238,97 @@ def _with_window(old: Tensor, basic: Basic, value: Any) -> Tensor:
 
 
 def _with_picks(old: Tensor, basic: Basic, picks: Picks, value: Any) -> Tensor:
-    """Finds the places to be written by indexing a tensor of places, then rebuilds `old` around them."""
-    x = old._array
-    backend, count = x.backend, math.prod(x.shape)
-    with no_grad():
-        places = _picked(Tensor(_window(compute.reshape(compute.count_up(backend, count), x.shape), basic)), picks)
-    value = _fitted(value, places.shape, x)
-    targets = compute.reshape(places._array, (places.numel(),))
-    if not isinstance(value, Tensor) or value.numel() == 1 or not places.numel():
-        hits = backend.scatter_add(compute.full(backend, targets.shape, 1, dtypes.float32), 0, targets, count)
-        if isinstance(value, Tensor):
-            value = shapes.reshaped(value, ()) if value.numel() == 1 else 0
-        return arithmetic.masked_fill(old, Tensor(compute.reshape(each("gt", hits, 0), x.shape)), value)
-
-    # Where a place is named twice, the last value wins. No back-end op picks a winner, so the host does.
-    sources = np.full(count, -1)
-    sources[backend.to_host(targets, "assigning a tensor through an index tensor")] = np.arange(targets.shape[0])
-    source = backend.from_host(sources.reshape(x.shape), dtypes.int64)
-    values = shapes.reshaped(shapes.expand(value, places.shape), targets.shape)
-    return arithmetic.where(Tensor(each("ge", source, 0)), _take("setitem", values, 0, source), old)
+    places = _picked(Tensor(_window(numbered(old)._array, basic)), picks)
+    return put(old, places, _fitted(value, places.shape, old._array))
 
 
-def _checked_index(op: str, input: Tensor, dim: int, index: Tensor) -> tuple[int, Array]:
+def numbered(input: Tensor) -> Tensor:
+    """In place of each element, its number in row-major order."""
+    return Tensor(compute.reshape(input._array.backend.count_up(input.numel()), input.shape))
+
+
+def _flat(x: Array) -> Array:
+    return compute.reshape(x, (math.prod(x.shape),))
+
+
+def _read_at(x: Array, places: Array) -> Array:
+    return compute.reshape(x.backend.gather(_flat(x), 0, _flat(places)), places.shape)
+
+
+def put(old: Tensor, places: Tensor, value: Operand) -> Tensor:
+    """`old`, with `value` in the elements whose numbers are `places`. Where one comes twice, the last value wins."""
+    x, targets = old._array, places._array
+    writers = compute.reshape(x.backend.last_mentions(_flat(targets), old.numel()), x.shape)
+    written = each("ge", writers, 0)
+    if not isinstance(value, Tensor):
+        return arithmetic.masked_fill(old, Tensor(written), value)
+    new = _read_at(compute.expand(value._array, places.shape), writers) if places.numel() else 0
+
+    def rule(grad: Array, needs: Sequence[bool], written: Array, targets: Array) -> tuple[Array | None, ...]:
+        # As in PyTorch, a value that was overwritten gets the gradient too.
+        return compute.where(written, 0, grad, grad.dtype) if needs[0] else None, _read_at(grad, targets) if needs[
+            1
+        ] else None
+
+    return result("put", compute.where(written, new, x, x.dtype), (old, value), rule, (written, targets))
+
+
+def summed_at(places: Tensor, values: Tensor, shape: Shape) -> Tensor:
+    """Zeros of `shape`, plus each of `values` in the element whose number is at the same position of `places`."""
+    x, targets = values._array, places._array
+    out = compute.reshape(x.backend.scatter_add(_flat(x), 0, _flat(targets), math.prod(shape)), shape)
+    return result("scatter_add", out, (values,), lambda grad, needs, at: (_read_at(grad, at),), (targets,))
+
+
+def no_wrapping(index: Tensor, size: int) -> Tensor:
+    """Turns negative positions into ones that a lookup refuses, as it would count them from the end."""
+    return arithmetic.where(index < 0, index - size, index)
+
+
+def _checked_index(op: str, input: Tensor, index: Tensor) -> Tensor:
     arguments.same_device(op, input._array, index._array)
-    if index.dtype not in (dtypes.int64, dtypes.int32):
+    if index.dtype not in (dtypes.int64, dtypes.int32) and index.numel():
         raise TypeError(f"{op}: got an index of {index.dtype}, expected hangsafe.int64")
-    if not input.shape:
-        raise ValueError(f"{op}: got a 0-d input, expected at least one dimension")
     index._guard()
-    return arguments.axis(op, dim, len(input.shape)), compute.cast(index._array, dtypes.int64)
+    return convert.cast(index, dtypes.int64)
 
 
-@export
-def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
-    axis, positions = _checked_index("gather", input, dim, index)
-    wanted = compute.replaced(positions.shape, axis, input.shape[axis])
-    if len(positions.shape) != len(input.shape) or any(a > b for a, b in zip(wanted, input.shape, strict=True)):
+def looked_up(op: str, table: Tensor, index: Tensor) -> Tensor:
+    """The rows of `table` that `index` names, counting only from the front."""
+    try:
+        return _take(op, table, 0, no_wrapping(_checked_index(op, table, index), len(table))._array)
+    except IndexError:
+        found = f"{index.min().item()} to {index.max().item()}"
+        raise IndexError(f"{op}: got indices from {found}, expected 0 to {len(table) - 1}") from None
+
+
+def gathered(op: str, input: Tensor, dim: int, index: Tensor) -> Tensor:
+    index, axis = _checked_index(op, input, index), arguments.axis(op, dim, input.ndim)
+    if not index.numel():
+        return input.reshape(input.numel())[:0].reshape(index.shape)
+    if not input.shape or not index.shape:
+        return gathered(op, input.reshape(input.shape or 1), axis, index.reshape(index.shape or 1)).reshape(index.shape)
+    wanted = compute.replaced(index.shape, axis, input.shape[axis])
+    if index.ndim != input.ndim or any(a > b for a, b in zip(wanted, input.shape, strict=True)):
         raise ValueError(
-            f"gather: got an index of shape {positions.shape}, expected it to fit within {input.shape} except in "
+            f"{op}: got an index of shape {index.shape}, expected it to fit within {input.shape} except in "
             f"dimension {axis}"
         )
     if wanted != input.shape:
         input = _sliced(input, [slice(size) for size in wanted])
-    return _gathered("gather", input, axis, positions)
+    return _gathered(op, input, axis, index._array)
+
+
+@export
+def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
+    return gathered("gather", input, dim, index)
 
 
 @export
 def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
-    axis, positions = _checked_index("index_select", input, dim, index)
-    if len(positions.shape) > 1:
-        raise ValueError(f"index_select: got an index of shape {positions.shape}, expected one dimension")
-    return _take("index_select", input, axis, compute.reshape(positions, (index.numel(),)))
+    index, axis = _checked_index("index_select", input, index), arguments.axis("index_select", dim, input.ndim)
+    if index.ndim > 1:
+        raise ValueError(f"index_select: got an index of shape {index.shape}, expected one dimension")
+    if not input.shape:
+        return gathered("index_select", input, 0, index).squeeze(0)
+    return _take("index_select", input, axis, _flat(index._array))

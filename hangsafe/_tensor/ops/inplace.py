@@ -7,6 +7,7 @@ the difference, which saves a copy and lets the op fuse.
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -69,6 +70,8 @@ def overwriting(name: str, function: Callable[..., Tensor]) -> Callable[..., Ten
 
         return update(name, self, compute, *args, *kwargs.values())
 
+    first, *others = inspect.signature(function).parameters.values()
+    vars(method)["__signature__"] = inspect.Signature([first.replace(name="self"), *others])
     method.__name__ = method.__qualname__ = name
     return method
 
@@ -169,16 +172,6 @@ def add_(self: Tensor, other: Operand, *, alpha: float = 1) -> Tensor:
 @export("Tensor")
 def sub_(self: Tensor, other: Operand, *, alpha: float = 1) -> Tensor:
     return update("sub_", self, arithmetic.minus, arithmetic.scaled(other, alpha), kernel="sub")
-
-
-@export("Tensor")
-def clamp_(self: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
-    return update("clamp_", self, arithmetic.clamp, min, max)
-
-
-@export("Tensor")
-def masked_fill_(self: Tensor, mask: Tensor, value: Operand) -> Tensor:
-    return update("masked_fill_", self, arithmetic.masked_fill, mask, value)
 
 
 def assign(op: str, target: Tensor, value: Operand) -> Tensor:

@@ -1,8 +1,7 @@
-"""Losses, computed in float32 or wider."""
+"""Losses over classes, computed in float32 or wider."""
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,21 +11,16 @@ from hangsafe._device.array import Array
 from hangsafe._tensor import autocasting
 from hangsafe._tensor.graph import result
 from hangsafe._tensor.ops import activations, arguments, arithmetic, convert, indexing, shapes
+from hangsafe._tensor.ops.other_losses import REDUCTIONS, reduced
 from hangsafe._tensor.ops.registry import export
 from hangsafe._tensor.tensor import Tensor
-
-_REDUCTIONS = ("mean", "sum", "none")
-
-
-def _reduced(losses: Tensor, reduction: str) -> Tensor:
-    return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.mean()
 
 
 def _class_weights(op: str, input: Tensor, target: Tensor, weight: Tensor | None, reduction: str) -> Tensor | None:
     """Checks what the losses over classes share."""
     x = arguments.floating(op, input._array)
     arguments.same_device(op, x, target._array, None if weight is None else weight._array)
-    option(op, "reduction", reduction, _REDUCTIONS)
+    option(op, "reduction", reduction, REDUCTIONS)
     if not x.shape or not x.shape[:2][-1]:
         raise ValueError(f"{op}: got input of shape {x.shape}, expected (N, C, ...) or (C,), with at least one class")
     if weight is None:
@@ -62,7 +56,7 @@ def cross_entropy(
         raise ValueError(f"cross_entropy: got label_smoothing={label_smoothing}, expected 0 to 1")
     x = input._array
     if target.shape == x.shape and target.dtype.is_floating_point:
-        loss = _reduced(_soft_cross_entropy(input, target, weight, label_smoothing), reduction)
+        loss = reduced("cross_entropy", _soft_cross_entropy(input, target, weight, label_smoothing), reduction)
         return convert.cast(loss, autocasting.raised(x))
     target = _classes("cross_entropy", input, target)
     logits, classes, shape = x, target._array, x.shape
@@ -93,11 +87,6 @@ def _soft_cross_entropy(input: Tensor, target: Tensor, weight: Tensor | None, sm
     return -(logs * target).sum(axis)
 
 
-def _in_range(classes: Tensor, count: int) -> Tensor:
-    """Turns negative classes into ones that `gather` refuses, as it would count them from the end."""
-    return arithmetic.where(classes < 0, classes - count, classes)
-
-
 @export("F")
 def nll_loss(
     input: Tensor, target: Tensor, weight: Tensor | None = None, *, ignore_index: int = -100, reduction: str = "mean"
@@ -106,30 +95,15 @@ def nll_loss(
     target = _classes("nll_loss", input, target)
     axis, wide = min(1, len(input.shape) - 1), dtypes.working(input.dtype)
     counted = target != ignore_index
-    classes = _in_range(arithmetic.where(counted, target, 0), input.shape[axis])
+    classes = indexing.no_wrapping(arithmetic.where(counted, target, 0), input.shape[axis])
     try:
         picked = shapes.squeeze(indexing.gather(input, axis, shapes.unsqueeze(classes, axis)), axis)
     except IndexError:
         raise IndexError(f"nll_loss: got a class out of range, expected 0 to {input.shape[axis] - 1}") from None
     shares = convert.cast(counted, wide) if weight is None else weight[classes] * counted
     losses = arithmetic.where(counted, -convert.cast(picked, wide), 0) * shares
-    loss = losses.sum() / shares.sum() if reduction == "mean" else _reduced(losses, reduction)
+    loss = losses.sum() / shares.sum() if reduction == "mean" else reduced("nll_loss", losses, reduction)
     return convert.cast(loss, autocasting.raised(input._array))
-
-
-@export("F")
-def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
-    x = arguments.floating("mse_loss", input._array)
-    arguments.same_device("mse_loss", x, target._array)
-    option("mse_loss", "reduction", reduction, _REDUCTIONS)
-    if target.shape != x.shape:
-        problem = f"mse_loss: got a target of shape {target.shape}, expected the input's {x.shape}"
-        if compute.broadcast(x.shape, target.shape) is None:
-            raise ValueError(problem)
-        warnings.warn(f"{problem}. They are broadcast, which is seldom what is meant.", stacklevel=3)
-    dtype = dtypes.promote(autocasting.raised(x), target.dtype)
-    errors = convert.cast(input, dtypes.working(dtype)) - target
-    return convert.cast(_reduced(arithmetic.power(errors, 2), reduction), dtype)
 
 
 @export("F")
@@ -141,9 +115,11 @@ def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
         num_classes = int(x.backend.to_host(x, "one_hot without num_classes").max()) + 1
     if arguments.integer("one_hot", "num_classes", num_classes) < 1:
         raise ValueError(f"one_hot: got num_classes={num_classes}, expected at least 1")
-    every = Tensor(compute.count_up(x.backend, num_classes))
+    every = Tensor(x.backend.count_up(num_classes))
     try:
-        classes = every[_in_range(convert.cast(tensor, dtypes.int64), num_classes)]  # only to check the range
+        classes = every[
+            indexing.no_wrapping(convert.cast(tensor, dtypes.int64), num_classes)
+        ]  # only to check the range
     except IndexError:
         raise IndexError(f"one_hot: got a class out of range, expected 0 to {num_classes - 1}") from None
     return convert.cast(shapes.unsqueeze(classes, -1) == every, dtypes.int64)

@@ -17,6 +17,7 @@ from hangsafe._tensor.ops import (
     arithmetic,
     convert,
     creation,
+    formulas,
     functions,
     indexing,
     inplace,
@@ -70,6 +71,11 @@ class Methods(Exported):
     __and__ = __rand__ = arithmetic.bit_and
     __or__ = __ror__ = arithmetic.bit_or
     __xor__ = __rxor__ = arithmetic.bit_xor
+    __lshift__ = formulas.bitwise_left_shift
+    __rshift__ = formulas.bitwise_right_shift
+    __rlshift__ = _reflected(formulas.bitwise_left_shift)
+    __rrshift__ = _reflected(formulas.bitwise_right_shift)
+    __pos__ = formulas.positive
     __matmul__ = products.matmul
     __rsub__ = _reflected(arithmetic.minus)
     __rtruediv__ = _reflected(arithmetic.over)
@@ -78,7 +84,7 @@ class Methods(Exported):
     __rpow__ = _reflected(arithmetic.power)
     __neg__ = functions.neg
     __abs__ = functions.abs
-    __invert__ = arithmetic.invert
+    __invert__ = arithmetic.bitwise_not
 
     __eq__ = _equality(arithmetic.eq)
     __ne__ = _equality(arithmetic.ne)
@@ -101,6 +107,7 @@ class Methods(Exported):
     where = where
 
     T = property(shapes.reverse_axes)
+    mT = property(lambda self: shapes.transpose(self, -2, -1))
 
     __getitem__ = indexing.getitem
     __setitem__ = indexing.setitem
@@ -115,6 +122,8 @@ class Methods(Exported):
     data = property(convert.detach, convert.set_data)
     bool = convert.caster(dtypes.bool_)
     byte = convert.caster(dtypes.uint8)
+    char = convert.caster(dtypes.int8)
+    short = convert.caster(dtypes.int16)
     int = convert.caster(dtypes.int32)
     long = convert.caster(dtypes.int64)
     half = convert.caster(dtypes.float16)

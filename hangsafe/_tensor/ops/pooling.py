@@ -1,4 +1,4 @@
-"""Pooling and resizing of images."""
+"""Pooling. The kernels have two dimensions, and serve one and three as well."""
 
 from __future__ import annotations
 
@@ -7,33 +7,70 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
-from hangsafe._base.checks import option
+from hangsafe._device import dtypes
 from hangsafe._device.array import Array
-from hangsafe._device.interface import Resize, Window
+from hangsafe._device.interface import Window
 from hangsafe._device.layout import Shape
 from hangsafe._tensor import fusion
 from hangsafe._tensor.graph import result
-from hangsafe._tensor.ops import arguments, shapes
+from hangsafe._tensor.ops import arguments, creation
 from hangsafe._tensor.ops.arguments import Dims, hashable
+from hangsafe._tensor.ops.precision import widened
 from hangsafe._tensor.ops.registry import export
 from hangsafe._tensor.tensor import Tensor
 
+Kernel = Callable[[Tensor, Any, Shape], Tensor]
+_AXES = {1: "L", 2: "H, W", 3: "D, H, W"}
 
-def _image_size(op: str, input: Tensor) -> Shape:
+
+def spatial_size(op: str, input: Tensor, rank: int) -> Shape:
     # A deferred tensor is of a float type, and reading its array would launch it.
     shape = (input._pending or arguments.floating(op, input._array)).shape
-    if len(shape) not in (3, 4) or 0 in shape[-2:]:
-        raise ValueError(f"{op}: got input of shape {shape}, expected (N, C, H, W) or (C, H, W), with some pixels")
-    return shape[-2:]
+    if len(shape) - rank not in (1, 2) or 0 in shape[-rank:]:
+        axes = _AXES[rank]
+        raise ValueError(f"{op}: got input of shape {shape}, expected (N, C, {axes}) or (C, {axes}), with some pixels")
+    return shape[-rank:]
+
+
+def by_planes(kernel: Kernel, input: Tensor, how: Callable[[slice], Any], size: Shape) -> Tensor:
+    """Runs a kernel for images over any number of last dimensions, as long as it treats each of them separately.
+
+    `how(axes)` gives the kernel's options for two of those dimensions, or for one that follows a dimension of size 1.
+    """
+    rank, shape = len(size), input.shape
+    if rank == 2 and len(shape) == 4:
+        return kernel(input, how(slice(2)), shape[:2] + size)
+    batch = shape[:-rank]
+    if rank == 3:
+        planes = by_planes(kernel, input.flatten(0, -4), lambda _: how(slice(1, 3)), size[1:])
+        lines = by_planes(kernel, planes.flatten(2).transpose(1, 2), lambda _: how(slice(1)), size[:1])
+        return lines.transpose(1, 2).reshape(batch + size)
+    images = input.reshape(*(1, *batch)[-2:], *(1, *shape[-rank:])[-2:])
+    return kernel(images, how(slice(rank)), images.shape[:2] + (1, *size)[-2:]).reshape(batch + size)
+
+
+def _pool(kernel: Kernel, input: Tensor, window: Window, size: Shape) -> Tensor:
+    """Here, `window` has an entry for each of `size`."""
+
+    def for_images(axes: slice) -> Window:
+        if window.kernel is None or len(size) == 2:
+            return window
+        given: Any = zip((1, 1, 0, 1), window[:4], strict=True)
+        kernel, stride, padding, dilation = ((neutral, *values[axes])[-2:] for neutral, values in given)
+        return Window(kernel, stride, padding, dilation, window.count_include_pad)
+
+    return by_planes(kernel, input, for_images, size)
 
 
 @lru_cache(maxsize=1024)
 def _plan(
     op: str, size: Shape, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
 ) -> tuple[Window, Shape]:
-    kernel = arguments.pair(op, "kernel_size", kernel, 1)
-    stride = kernel if stride in (None, ()) else arguments.pair(op, "stride", stride, 1)
-    padding, dilation = arguments.pair(op, "padding", padding, 0), arguments.pair(op, "dilation", dilation, 1)
+    rank = len(size)
+    kernel = arguments.per_axis(op, "kernel_size", kernel, rank, 1)
+    stride = kernel if stride in (None, ()) else arguments.per_axis(op, "stride", stride, rank, 1)
+    padding = arguments.per_axis(op, "padding", padding, rank, 0)
+    dilation = arguments.per_axis(op, "dilation", dilation, rank, 1)
     out = []
     for length, width, step, margin, gap in zip(size, kernel, stride, padding, dilation, strict=True):
         if 2 * margin > width:
@@ -46,12 +83,6 @@ def _plan(
             raise ValueError(f"{op}: got images of size {size}, expected them to cover a window of {kernel}")
         out.append(count)
     return Window(kernel, stride, padding, dilation), tuple(out)
-
-
-def _pool(pool: Callable[[Tensor, Window, Shape], Tensor], input: Tensor, window: Window, size: Shape) -> Tensor:
-    if len(input.shape) == 3:
-        return shapes.squeeze(_pool(pool, shapes.unsqueeze(input, 0), window, size), 0)
-    return pool(input, window, input.shape[:2] + size)
 
 
 def _max(input: Tensor, window: Window, shape: Shape) -> Tensor:
@@ -74,84 +105,136 @@ def _average(input: Tensor, window: Window, shape: Shape) -> Tensor:
     return result("avg_pool2d", out, (input,), lambda grad, needs: (backend.avg_pool2d_backward(grad, window, before),))
 
 
-@export("F")
-def max_pool2d(
-    input: Tensor,
-    kernel_size: Dims,
-    stride: Dims | None = None,
-    padding: Dims = 0,
-    dilation: Dims = 1,
-    ceil_mode: bool = False,
-) -> Tensor:
-    options = map(hashable, (kernel_size, stride, padding, dilation, ceil_mode))
-    return _pool(_max, input, *_plan("max_pool2d", _image_size("max_pool2d", input), *options))
+def _members(input: Tensor, window: Window, axis: int, size: Shape) -> Tensor:
+    """A row of positions for each window along one axis. Those that would lie outside repeat the nearest inside."""
+    length, count = input.shape[axis - len(size)], size[axis]
+    outputs = creation.arange(count, device=input.device).unsqueeze(1)
+    if window.kernel is None:
+        first, stop = outputs * length // count, -(-(outputs + 1) * length // count)
+        return (first + creation.arange(length // count + 2, device=input.device)).minimum(stop - 1)
+    start, gap = outputs * window.stride[axis] - window.padding[axis], window.dilation[axis]
+    taps = creation.arange(window.kernel[axis], device=input.device)
+    return start + gap * taps.clamp(-(start // gap), (length - 1 - start) // gap)
 
 
-@export("F")
-def avg_pool2d(
-    input: Tensor,
-    kernel_size: Dims,
-    stride: Dims | None = None,
-    padding: Dims = 0,
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-) -> Tensor:
-    options = map(hashable, (kernel_size, stride, padding, 1, ceil_mode))
-    window, size = _plan("avg_pool2d", _image_size("avg_pool2d", input), *options)
-    return _pool(_average, input, window._replace(count_include_pad=bool(count_include_pad)), size)
+def _maxima(input: Tensor, window: Window, size: Shape, return_indices: bool) -> Any:
+    if not return_indices:
+        return _pool(_max, input, window, size)
+    rank = len(size)
+    members = creation.zeros(1, 1, dtype=dtypes.int64, device=input.device)  # (window, member)
+    for axis in range(rank):
+        along = _members(input, window, axis, size)
+        members = (members[:, None, :, None] * input.shape[axis - rank] + along[:, None]).flatten(2).flatten(0, 1)
+    flat = input.flatten(-rank)
+    candidates = flat.detach()[..., members]
+    indices = members.expand(candidates.shape).gather(-1, candidates.argmax(-1, True)).squeeze(-1)
+    return flat.gather(-1, indices).unflatten(-1, size), indices.unflatten(-1, size)
 
 
-def _adapted(op: str, input: Tensor, output_size: Any) -> Shape:
-    size = _image_size(op, input)
-    if isinstance(output_size, tuple | list) and len(output_size) == 2:
+def _named(function: Callable[..., Any], op: str) -> Callable[..., Any]:
+    function.__name__ = function.__qualname__ = op
+    return export("F")(function)
+
+
+def _max_pool(rank: int) -> Callable[..., Any]:
+    op = f"max_pool{rank}d"
+
+    def pool(
+        input: Tensor,
+        kernel_size: Dims,
+        stride: Dims | None = None,
+        padding: Dims = 0,
+        dilation: Dims = 1,
+        ceil_mode: bool = False,
+        return_indices: bool = False,
+    ) -> Any:
+        options = map(hashable, (kernel_size, stride, padding, dilation, ceil_mode))
+        return _maxima(input, *_plan(op, spatial_size(op, input, rank), *options), return_indices)
+
+    return _named(pool, op)
+
+
+def _avg_pool(rank: int) -> Callable[..., Tensor]:
+    op = f"avg_pool{rank}d"
+
+    def pool(
+        input: Tensor,
+        kernel_size: Dims,
+        stride: Dims | None = None,
+        padding: Dims = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+        divisor_override: int | None = None,
+    ) -> Tensor:
+        options = map(hashable, (kernel_size, stride, padding, 1, ceil_mode))
+        window, size = _plan(op, spatial_size(op, input, rank), *options)
+        if divisor_override is None:
+            return _pool(_average, input, window._replace(count_include_pad=bool(count_include_pad)), size)
+        if not divisor_override:
+            raise ValueError(f"{op}: got divisor_override=0, expected another number, or None")
+        out = _pool(_average, widened(input), window._replace(count_include_pad=False), size)
+        for axis in range(rank):
+            members = _members(input, window, axis, size)
+            out = out * (members[:, -1] - members[:, 0] + 1).reshape(-1, *[1] * (rank - axis - 1))
+        return (out / divisor_override).to(input.dtype)
+
+    return _named(pool, op)
+
+
+def _adapted(op: str, input: Tensor, output_size: Any, rank: int) -> Shape:
+    size = spatial_size(op, input, rank)
+    if isinstance(output_size, tuple | list) and len(output_size) == rank:
         output_size = [own if wanted is None else wanted for own, wanted in zip(size, output_size, strict=True)]
-    return arguments.pair(op, "output_size", output_size, 1)
+    return arguments.per_axis(op, "output_size", output_size, rank, 1)
+
+
+def _adaptive_avg_pool(rank: int) -> Callable[..., Tensor]:
+    op = f"adaptive_avg_pool{rank}d"
+
+    def pool(input: Tensor, output_size: int | Sequence[int | None]) -> Tensor:
+        return _pool(_average, input, Window(None), _adapted(op, input, output_size, rank))
+
+    return _named(pool, op)
+
+
+def _adaptive_max_pool(rank: int) -> Callable[..., Any]:
+    op = f"adaptive_max_pool{rank}d"
+
+    def pool(input: Tensor, output_size: int | Sequence[int | None], return_indices: bool = False) -> Any:
+        return _maxima(input, Window(None), _adapted(op, input, output_size, rank), return_indices)
+
+    return _named(pool, op)
+
+
+max_pool1d: Callable[..., Any] = _max_pool(1)
+max_pool2d: Callable[..., Any] = _max_pool(2)
+max_pool3d: Callable[..., Any] = _max_pool(3)
+avg_pool1d: Callable[..., Tensor] = _avg_pool(1)
+avg_pool2d: Callable[..., Tensor] = _avg_pool(2)
+avg_pool3d: Callable[..., Tensor] = _avg_pool(3)
+adaptive_max_pool1d: Callable[..., Any] = _adaptive_max_pool(1)
+adaptive_max_pool2d: Callable[..., Any] = _adaptive_max_pool(2)
+adaptive_max_pool3d: Callable[..., Any] = _adaptive_max_pool(3)
+adaptive_avg_pool1d: Callable[..., Tensor] = _adaptive_avg_pool(1)
+adaptive_avg_pool2d: Callable[..., Tensor] = _adaptive_avg_pool(2)
+adaptive_avg_pool3d: Callable[..., Tensor] = _adaptive_avg_pool(3)
 
 
 @export("F")
-def adaptive_avg_pool2d(input: Tensor, output_size: int | Sequence[int | None]) -> Tensor:
-    return _pool(_average, input, Window(None), _adapted("adaptive_avg_pool2d", input, output_size))
-
-
-@export("F")
-def adaptive_max_pool2d(input: Tensor, output_size: int | Sequence[int | None]) -> Tensor:
-    return _pool(_max, input, Window(None), _adapted("adaptive_max_pool2d", input, output_size))
-
-
-@export("F")
-def interpolate(
+def max_unpool2d(
     input: Tensor,
-    size: Dims | None = None,
-    scale_factor: float | Sequence[float] | None = None,
-    mode: str = "nearest",
-    align_corners: bool | None = None,
-    recompute_scale_factor: bool | None = None,
+    indices: Tensor,
+    kernel_size: Dims,
+    stride: Dims | None = None,
+    padding: Dims = 0,
+    output_size: Sequence[int] | None = None,
 ) -> Tensor:
-    x = arguments.floating("interpolate", input._array)
-    backend, before = x.backend, x.shape
-    option("interpolate", "mode", mode, ("nearest", "bilinear"))
-    if len(before) != 4 or 0 in before[2:]:
-        raise ValueError(f"interpolate: got input of shape {before}, expected (N, C, H, W), with some pixels")
-    if mode == "nearest" and align_corners is not None:
-        raise ValueError("interpolate: got align_corners with mode='nearest', expected it only with 'bilinear'")
-    if (size is None) == (scale_factor is None):
-        raise ValueError(f"interpolate: got size={size} and scale_factor={scale_factor}, expected exactly one of them")
-    factors = None
-    if scale_factor is not None:
-        factors = list(scale_factor) if isinstance(scale_factor, Sequence) else [scale_factor] * 2
-        if len(factors) != 2 or not all(0 < factor < math.inf for factor in factors):
-            raise ValueError(f"interpolate: got scale_factor={scale_factor}, expected one or two positive numbers")
-        size = [math.floor(length * factor) for length, factor in zip(before[2:], factors, strict=True)]
-    after = arguments.pair("interpolate", "size", size, 1)
-
-    def scale(axis: int) -> float:
-        if align_corners:
-            return (before[2 + axis] - 1) / (after[axis] - 1) if after[axis] > 1 else 0.0
-        return 1 / factors[axis] if factors and not recompute_scale_factor else before[2 + axis] / after[axis]
-
-    how: Resize = "nearest" if mode == "nearest" else "bilinear_aligned" if align_corners else "bilinear"
-    scales = (scale(0), scale(1))
-    out = backend.resize(x, how, scales, before[:2] + after)
-    return result(
-        "interpolate", out, (input,), lambda grad, needs: (backend.resize_backward(grad, how, scales, before),)
-    )
+    """Zeros, with each value back where `max_pool2d` found it."""
+    op = "max_unpool2d"
+    if indices.shape != input.shape:
+        raise ValueError(f"{op}: got indices of shape {indices.shape}, expected the input's {input.shape}")
+    given = {"kernel_size": kernel_size, "stride": stride or kernel_size, "padding": padding}
+    axes = zip(spatial_size(op, input, 2), *[arguments.pair(op, *each, 0) for each in given.items()], strict=True)
+    size = output_size[-2:] if output_size else [(n - 1) * step + width - 2 * margin for n, width, step, margin in axes]
+    out = input.new_zeros(*input.shape[:-2], math.prod(size))
+    return out.scatter(-1, indices.flatten(-2), input.flatten(-2)).unflatten(-1, size)

@@ -120,7 +120,7 @@ def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tens
 
 def _extremes(op: str, input: Tensor, dim: int, keepdim: bool) -> Extremes:
     indices = _position(op, input, dim, True)
-    values = indexing.gather(input, dim, indices) if input.shape else convert.clone(input)
+    values = indexing.gather(input, dim, indices)
     return Extremes(values, indices) if keepdim else Extremes(shapes.squeeze(values, dim), shapes.squeeze(indices, dim))
 
 
@@ -140,53 +140,33 @@ def min(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -
     return _extreme("min", input, None, False) if dim is None else _extremes("min", input, dim, keepdim)
 
 
-@export
-def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Extremes:
-    """Takes the best `k` times over, so it suits a small `k`."""
-    x = input._array
-    if not x.shape:
-        raise ValueError("topk: got a 0-d tensor, expected at least one dimension")
-    axis = arguments.axis("topk", dim, len(x.shape))
-    if not 0 <= arguments.integer("topk", "k", k) <= x.shape[axis]:
-        raise ValueError(f"topk: got k={k}, expected 0 to {x.shape[axis]}, the size of dimension {axis}")
-    backend, axes = x.backend, (axis,)
-    best, worst = ("max", "min") if largest else ("min", "max")
-    indices = backend.empty(compute.replaced(x.shape, axis, k), dtypes.int64)
-    if k:
-        keys = x
-        if x.dtype.is_floating_point:
-            keys = compute.where(each("isnan", x), math.inf, x, x.dtype)  # NaN ranks as the largest
-        floor = _reduce(worst, keys, axes, x.dtype)
-        places = compute.count_up(backend, x.shape[axis]).view(x.shape, compute.replaced((0,) * len(x.shape), axis, 1))
-        free = compute.full(backend, x.shape, True, dtypes.bool_)
-        for rank in range(k):
-            top = _reduce(best, compute.where(free, keys, floor, x.dtype), axes, x.dtype)
-            place = _reduce("argmax", each("bitwise_and", free, each("eq", keys, top)), axes, dtypes.int64)
-            compute.write(compute.narrow(indices, axis, rank, 1), place)
-            free = each("bitwise_and", free, each("ne", places, place))
-    return Extremes(indexing.gather(input, axis, Tensor(indices)), Tensor(indices))
+def _truth_type(input: Tensor) -> DType:
+    return dtypes.uint8 if input.dtype is dtypes.uint8 else dtypes.bool_  # as in PyTorch, whose masks were once bytes
 
 
 @export
 def any(input: Tensor, dim: Dims | None = None, keepdim: bool = False) -> Tensor:
     arguments.axes("any", dim, len(input._array.shape))
-    return arithmetic.ne(sum(convert.cast(input, dtypes.bool_), dim, keepdim), 0)
+    return convert.cast(sum(convert.cast(input, dtypes.bool_), dim, keepdim) != 0, _truth_type(input))
 
 
 @export
 def all(input: Tensor, dim: Dims | None = None, keepdim: bool = False) -> Tensor:
     arguments.axes("all", dim, len(input._array.shape))
-    return arithmetic.eq(sum(arithmetic.eq(input, 0), dim, keepdim), 0)
+    return convert.cast(sum(input == 0, dim, keepdim) == 0, _truth_type(input))
 
 
-def _variance(op: str, input: Tensor, dim: Any, unbiased: bool | None, keepdim: bool, correction: float) -> Tensor:
+def _variance(
+    op: str, input: Tensor, dim: Any, unbiased: bool | None, keepdim: bool, correction: float | None
+) -> Tensor:
     x = arguments.floating(op, input._array)
     if isinstance(dim, bool):
         dim, unbiased = None, dim
     axes = arguments.axes(op, dim, len(x.shape))
     wide = convert.cast(input, dtypes.working(x.dtype))
     centred = wide - mean(wide, axes, True)
-    freedom = builtins.max(_count(x.shape, axes) - (correction if unbiased is None else int(unbiased)), 0)
+    lost = unbiased if unbiased is not None else 1 if correction is None else correction
+    freedom = builtins.max(_count(x.shape, axes) - lost, 0)
     return sum(centred * centred, axes, keepdim) / freedom
 
 
@@ -197,7 +177,7 @@ def var(
     unbiased: bool | None = None,
     keepdim: bool = False,
     *,
-    correction: float = 1,
+    correction: float | None = 1,
 ) -> Tensor:
     return convert.cast(_variance("var", input, dim, unbiased, keepdim, correction), input.dtype)
 
@@ -209,7 +189,7 @@ def std(
     unbiased: bool | None = None,
     keepdim: bool = False,
     *,
-    correction: float = 1,
+    correction: float | None = 1,
 ) -> Tensor:
     return convert.cast(_root(_variance("std", input, dim, unbiased, keepdim, correction), 2), input.dtype)
 
@@ -227,8 +207,16 @@ def _root(input: Tensor, degree: float) -> Tensor:
 
 
 @export
-def norm(input: Tensor, p: float | str | None = "fro", dim: Dims | None = None, keepdim: bool = False) -> Tensor:
+def norm(
+    input: Tensor,
+    p: float | str | None = "fro",
+    dim: Dims | None = None,
+    keepdim: bool = False,
+    *,
+    dtype: DType | None = None,
+) -> Tensor:
     """The vector norm of the elements along `dim`."""
+    input = convert.cast(input, arguments.element_type("norm", dtype, input.dtype))
     x = arguments.floating("norm", input._array)
     if isinstance(p, str):
         option("norm", "p", p, ("fro",))
@@ -238,7 +226,7 @@ def norm(input: Tensor, p: float | str | None = "fro", dim: Dims | None = None, 
     if math.isinf(order):
         out = _extreme("amax" if order > 0 else "amin", functions.abs(wide), axes, keepdim)
     elif order == 0:
-        out = sum(wide != 0, axes, keepdim)
+        out = sum(functions.abs(functions.sign(wide)), axes, keepdim)
     elif order == 1:
         out = sum(functions.abs(wide), axes, keepdim)
     else:

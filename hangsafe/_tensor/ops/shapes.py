@@ -40,7 +40,7 @@ def reshaped(input: Tensor, shape: Shape, op: str = "reshape") -> Tensor:
     return note_false_view(input, out, op == "view")
 
 
-def _inferred(op: str, before: Shape, given: Any) -> Shape:
+def inferred(op: str, before: Shape, given: Any) -> Shape:
     shape = arguments.integers(op, "shape", given)
     count, known = math.prod(before), math.prod(size for size in shape if size != -1)
     found = shape
@@ -53,12 +53,12 @@ def _inferred(op: str, before: Shape, given: Any) -> Shape:
 
 @export
 def reshape(input: Tensor, *sizes: Dims, shape: Dims | None = None) -> Tensor:
-    return reshaped(input, _inferred("reshape", input._array.shape, sizes if shape is None else shape))
+    return reshaped(input, inferred("reshape", input._array.shape, sizes if shape is None else shape))
 
 
 @export("Tensor")
 def view(self: Tensor, *shape: Dims) -> Tensor:
-    return reshaped(self, _inferred("view", self._array.shape, shape), "view")
+    return reshaped(self, inferred("view", self._array.shape, shape), "view")
 
 
 @export("Tensor")
@@ -80,7 +80,7 @@ def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
 @export
 def squeeze(input: Tensor, dim: Dims | None = None) -> Tensor:
     shape = input._array.shape
-    axes = arguments.axes("squeeze", dim, len(shape))
+    axes = () if dim in ((), []) else arguments.axes("squeeze", dim, len(shape))
     return reshaped(input, tuple(size for axis, size in enumerate(shape) if size != 1 or axis not in axes))
 
 
@@ -103,7 +103,7 @@ def permute(input: Tensor, *axes: Dims, dims: Dims | None = None) -> Tensor:
     return note_view(input, out)
 
 
-@export
+@export(aliases="swapaxes swapdims")
 def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
     order = list(range(len(input._array.shape)))
     first, second = (arguments.axis("transpose", dim, len(order)) for dim in (dim0, dim1))
@@ -112,7 +112,7 @@ def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
     return permute(input, order)
 
 
-@export("Tensor")
+@export
 def t(input: Tensor) -> Tensor:
     if len(input.shape) > 2:
         raise ValueError(f"t: got shape {input.shape}, expected at most 2 dimensions. Use .transpose() or .permute().")
@@ -162,7 +162,7 @@ def _flip(x: Array, axes: Shape) -> Array:
     if not axes:
         return compute.copy(x)
     for axis in axes:
-        index = compute.map("sub", x.shape[axis] - 1, compute.count_up(x.backend, x.shape[axis]))
+        index = compute.map("sub", x.shape[axis] - 1, x.backend.count_up(x.shape[axis]))
         x = x.backend.gather(x, axis, index.view(x.shape, compute.replaced((0,) * len(x.shape), axis, 1)))
     return x
 
@@ -170,9 +170,7 @@ def _flip(x: Array, axes: Shape) -> Array:
 @export
 def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
     x = input._array
-    if not x.shape:
-        raise ValueError("narrow: got a 0-d tensor, expected at least one dimension")
-    axis = arguments.axis("narrow", dim, len(x.shape))
+    axis = arguments.axis_of("narrow", input, dim)
     first = arguments.integer("narrow", "start", start) + (x.shape[axis] if start < 0 else 0)
     length = arguments.integer("narrow", "length", length)
     if not 0 <= first <= first + length <= x.shape[axis]:
@@ -213,10 +211,7 @@ def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
 
 
 def _length(op: str, input: Tensor, dim: int) -> int:
-    shape = input._array.shape
-    if not shape:
-        raise ValueError(f"{op}: got a 0-d tensor, expected at least one dimension")
-    return shape[arguments.axis(op, dim, len(shape))]
+    return input.shape[arguments.axis_of(op, input, dim)]
 
 
 def _arrays_of(op: str, tensors: Sequence[Tensor]) -> list[Array]:
@@ -229,7 +224,7 @@ def _arrays_of(op: str, tensors: Sequence[Tensor]) -> list[Array]:
     return arrays
 
 
-@export("hs")
+@export("hs", aliases="concat concatenate")
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     dtype = dtypes.bool_
     for array in _arrays_of("cat", tensors):

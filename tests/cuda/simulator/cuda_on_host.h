@@ -19,10 +19,18 @@
 namespace device {
 // clang-format off
 MATH(exp) MATH(expm1) MATH(log) MATH(log1p) MATH(sqrt) MATH(sin) MATH(cos) MATH(tanh) MATH(erfc) MATH(fabs)
-MATH(floor) MATH(ceil) MATH(rint) MATH2(pow) MATH2(fmod)
+MATH(floor) MATH(ceil) MATH(rint) MATH(erf) MATH(log2) MATH(log10) MATH2(pow) MATH2(fmod) MATH2(atan2)
 template <class T> T min(T a, T b) { return b < a || a != a ? b : a; }
 template <class T> T max(T a, T b) { return b > a || a != a ? b : a; }
 // clang-format on
+
+template <class T>
+T erfinv(T x) {
+  if (!(fabs(x) < 1)) return fabs(x) == 1 ? x * __builtin_inf() : __builtin_nan("");
+  double low = -6;
+  for (double step = 6; step > 1e-17; step /= 2) low += erf(low + step) <= x ? step : 0;
+  return x == 0 ? x : low;
+}
 
 struct Index {
   unsigned x, y;
@@ -49,6 +57,7 @@ T atomicAdd(T* to, T value) {
   *to += value;
   return old;
 }
+inline void atomicMax(long long* to, long long value) { *to = max(*to, value); }
 inline unsigned atomicInc(unsigned* to, unsigned limit) {
   unsigned old = *to;
   *to = old >= limit ? 0 : old + 1;

@@ -2,6 +2,7 @@
 
 import collections
 import ctypes
+import functools
 import itertools
 import struct
 import threading
@@ -13,7 +14,7 @@ import torch
 from hangsafe._device.cuda import cublas, cudnn_plans, driver, leaving, libraries
 from hangsafe._device.cuda.stream import Stream
 from hangsafe._device.layout import channels_last
-from tests.cuda.simulator import kernels
+from tests.cuda.simulator import attention, kernels
 
 CAPACITY = 2 << 30
 LAUNCH_KERNEL = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3, ctypes.POINTER(ctypes.c_void_p))
@@ -222,3 +223,4 @@ def install(monkeypatch):
     monkeypatch.setattr(libraries, "module", lambda name: None if name == "cupy" else module(name))
     monkeypatch.setattr(cudnn_plans, "convolve", convolve)
     monkeypatch.setattr(cublas, "gemm", gemm)
+    monkeypatch.setattr("hangsafe._device.cuda.attention.build", functools.partial(attention.build, view))

@@ -46,3 +46,17 @@ __global__ void scatter_add(Mark mark, const T* values, const int64* index, Tota
   int64 offset = locate(element, index, where, mark, fault);
   if (offset >= 0) atomicAdd(table + offset, convert<Total>(values[element]));
 }
+
+// `last` starts at -1. A place out of range has been reported by the lookup that gave it.
+template <class T>
+__global__ void last_mentions(Mark mark, const T* places, T* last, int64 count, int64 size) {
+  begin(mark);
+  int64 element = thread_index();
+  if (element < count && uint64(places[element]) < size) atomicMax(last + places[element], element);
+}
+
+template <class T>
+__global__ void count_up(Mark mark, T* out, int64 count) {
+  begin(mark);
+  if (thread_index() < count) out[thread_index()] = thread_index();
+}
