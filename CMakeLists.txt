@@ -26,6 +26,16 @@ set_source_files_properties(${bindings} PROPERTIES UNITY_GROUP bindings)
 set_source_files_properties(${agent} PROPERTIES UNITY_GROUP agent)
 
 install(TARGETS _native LIBRARY DESTINATION hangsafe)
+
+# A module of its own, so that only `hangsafe explore` and `replay` load it.
+file(GLOB explore CONFIGURE_DEPENDS csrc/explore/*.cpp)
+pybind11_add_module(_scheduler NO_EXTRAS ${explore})
+target_include_directories(_scheduler PRIVATE csrc)
+target_compile_options(_scheduler PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
+target_link_libraries(_scheduler PRIVATE Threads::Threads)
+set_target_properties(_scheduler PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+install(TARGETS _scheduler LIBRARY DESTINATION hangsafe/_explore)
+
 install(FILES hangsafe/_record/agent/boot/hangsafe.pth DESTINATION . OPTIONAL)
 install(DIRECTORY repro/ DESTINATION hangsafe_watchdog/repro/cases
         FILES_MATCHING PATTERN "*.py" PATTERN "__pycache__" EXCLUDE)

@@ -214,6 +214,7 @@ def describe_label(label: int) -> tuple[str, str, int]:
 
 _Target: TypeAlias = Node | Stream | int
 
+def set_sleep_hook(address: int) -> None: ...
 def thread_id() -> int:
     """The calling thread's node id. Once the thread ends, an edge to it leads to a "gone" node."""
 

@@ -290,6 +290,8 @@ void bind_recording(py::module_& module) {
   module.def(
       "expect", [](const py::str& name, double seconds) { return Span(to_utf8(name), seconds); }, "name"_a,
       "seconds"_a);
+  module.def("set_sleep_hook",
+             [](uintptr_t hook) { journal::sleep_hook = reinterpret_cast<journal::SleepHook>(hook); });
   module.def("thread_id", [] { return this_thread().id(); });
   module.def(
       "note",

@@ -132,7 +132,7 @@ class Stream {
     }
     const PreciseSleeps precise;
     for (int64_t now; (now = journal::now_ns()) < until_ns && thread.bell() == bell;) {
-      thread.sleep(bell, std::clamp((now - started_ns) / kSleepDivisor, kShortestSleepNs, kLongestSleepNs));
+      thread.sleep(bell, std::clamp((now - started_ns) / kSleepDivisor, kShortestSleepNs, kLongestSleepNs), true);
       if (reached(sequence)) return true;
     }
     return false;

@@ -86,7 +86,15 @@ void Thread::set_activity(Activity activity) {
   show(sizeof(Body));
 }
 
-void Thread::sleep(uint32_t bell, std::optional<int64_t> duration_ns) const {
+void Thread::sleep(uint32_t bell, std::optional<int64_t> duration_ns, bool polls) const {
+  // The GPU rings no bell, so the short sleeps between looks at a stream stay real.
+  if (sleep_hook && !polls) {
+    const bool is_timed = duration_ns && innermost_ && innermost_->deadline_ns_;
+    const int rang =
+        sleep_hook(&record().bell, bell, is_timed ? innermost_->deadline_ns_ - innermost_->started_ns_ : -1);
+    if (rang == 0) innermost_->deadline_ns_ = innermost_->started_ns_;
+    if (rang >= 0) return;
+  }
   const timespec time{duration_ns.value_or(0) / 1'000'000'000, duration_ns.value_or(0) % 1'000'000'000};
   ::syscall(SYS_futex, &record().bell, FUTEX_WAIT_PRIVATE, bell, duration_ns ? &time : nullptr);
 }

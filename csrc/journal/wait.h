@@ -18,6 +18,11 @@ class Wait;
 // Ends the sleep of the thread that owns `record`. Safe from any thread, even after that one has ended.
 void ring(Record& record);
 
+// Under `hangsafe explore`, a scheduler does the sleeping. It gets the wait's whole timeout, or -1, and returns 1 once
+// the bell may have changed, 0 if the timeout has ended, and -1 for a thread that it does not control.
+using SleepHook = int (*)(const uint32_t* bell, uint32_t was, int64_t timeout_ns);
+inline SleepHook sleep_hook = nullptr;
+
 class Thread {
  public:
   // The calling thread, entered in the current journal, which must be open.
@@ -49,7 +54,7 @@ class Thread {
 
   // To sleep without missing a ring: read the bell, check the condition, then sleep. A signal also ends the sleep.
   uint32_t bell() const { return load(record().bell); }
-  void sleep(uint32_t bell, std::optional<int64_t> duration_ns) const;
+  void sleep(uint32_t bell, std::optional<int64_t> duration_ns, bool polls = false) const;
 
   // How many nodes it holds. If it ends with any, its name is kept among the events.
   int holds = 0;

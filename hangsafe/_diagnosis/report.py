@@ -9,6 +9,7 @@ import typing
 from dataclasses import dataclass, field
 from typing import Any
 
+from .schedule import Schedule
 from .sites import Site
 
 VERSION = 1
@@ -98,6 +99,7 @@ class Report:
     notes: list[str] = field(default_factory=list)  # evidence that is missing, and why
     environment: dict[str, Any] = field(default_factory=dict)
     events: list[Event] = field(default_factory=list)
+    schedule: Schedule | None = None  # under which `hangsafe explore` found it
 
     def to_json(self) -> dict[str, Any]:
         return {"version": VERSION, **dataclasses.asdict(self)}

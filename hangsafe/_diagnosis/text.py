@@ -11,6 +11,7 @@ from .vocabulary import duration, listed
 
 WIDTH = 120
 SCREEN_LINKS = 12
+STORY_STEPS = 12
 MAX_INDENT = 8
 MAX_TEXT_COLUMN = 76
 MIN_CODE_COLUMN = 12
@@ -63,11 +64,20 @@ def _diagnosis(report: Report, chain: list[Link]) -> list[str]:
     lines = [printable(f"hangsafe: {report.verdict.upper()}{where}"), "", *_paragraph(report.summary), ""]
     if chain:
         lines += [*_chain(chain), ""]
+    if report.schedule:
+        lines += [*_story(report.schedule.story), ""]
     if report.cause.hint:
         lines += _paragraph(f"Try: {report.cause.hint}")
     for note in report.notes:
         lines += _paragraph(f"Note: {note}")
     return lines
+
+
+def _story(steps: list[str]) -> list[str]:
+    if not steps:
+        return ["  It hangs when each thread simply runs until it has to wait."]
+    lines = [line for number, step in enumerate(steps[:STORY_STEPS], 1) for line in _paragraph(f"{number}. {step}")]
+    return ["  It hangs when:", *lines, *([f"  … {len(steps) - STORY_STEPS} more"] if steps[STORY_STEPS:] else [])]
 
 
 def _paragraph(text: str) -> list[str]:

@@ -19,6 +19,8 @@ COMMANDS = {
     "dump": "diagnose one running process now",
     "show": "print a report, or make a web page of it",
     "doctor": "check the driver, libraries, permissions and settings",
+    "explore": "run a program under many thread schedules, to find a rare hang",
+    "replay": "hang again in the way that `explore` found",
     "repro": "list and replay known hangs",
 }
 _INTERNAL_COMMANDS = ["reporter"]

@@ -13,6 +13,8 @@ from typing import Any
 
 import pytest
 
+pytest_plugins = ["hangsafe_watchdog.pytest_explore"]
+
 _HELP = "when pytest-timeout ends a test, say who was stuck, on what, and at which line"
 _LONGEST_WATCH_S = 2.0
 

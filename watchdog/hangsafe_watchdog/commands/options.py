@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import math
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from hangsafe._base import settings
@@ -68,6 +70,18 @@ def process_from(pid: int) -> procfs.Process:
     if (process := found and found.now()) is None:
         raise UserError(f"there is no process with pid {pid}", exit_code=1)
     return process
+
+
+def above_zero(kind: type[float]) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        try:
+            if 0 < (number := kind(text)) < math.inf:
+                return number
+        except ValueError:
+            pass
+        raise argparse.ArgumentTypeError(f"got {text!r}, expected a {'whole ' * (kind is int)}number above 0")
+
+    return parse
 
 
 def chosen(arguments: argparse.Namespace, *fields: str) -> dict[str, str]:

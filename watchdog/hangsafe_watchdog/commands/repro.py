@@ -10,15 +10,17 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
-from typing import Any
 
 from hangsafe._diagnosis.text import brief
 
 from ..console import UserError
+from ..explore.findings import schedule_of
+from ..explore.replaying import as_trial
 from ..repro import catalog, needs, trial
 from ..repro.catalog import Case
 from ..repro.results import Result, counted, table
-from .options import settings_from
+from .options import above_zero, settings_from
+from .show import load
 
 _RUN_USAGE = "hangsafe repro run NAME_OR_PATH... | --all [OPTIONS] [-- SCRIPT_ARGUMENTS...]"
 
@@ -58,31 +60,21 @@ def main(arguments: argparse.Namespace) -> int:
 def _configure_run(parser: argparse.ArgumentParser) -> None:
     parser.usage = _RUN_USAGE
     add = parser.add_argument
-    add("names", nargs="*", metavar="NAME_OR_PATH", help="a case, a family of cases, or a script")
+    add(
+        "names", nargs="*", metavar="NAME_OR_PATH", help="a case, a family of cases, a script, or a report of `explore`"
+    )
     add("--all", action="store_true", help="run every case")
-    add("--repeat", type=_above_zero(int), default=1, metavar="N", help="run each N times (default 1)")
-    add("--jobs", type=_above_zero(int), metavar="N", help="runs at once (default: one a core; 1 for your scripts)")
+    add("--repeat", type=above_zero(int), default=1, metavar="N", help="run each N times (default 1)")
+    add("--jobs", type=above_zero(int), metavar="N", help="runs at once (default: one a core; 1 for your scripts)")
     add("--stall-after", metavar="SECONDS", help="as for `hangsafe run` (default 30; a case has its own)")
-    add("--timeout", type=_above_zero(float), metavar="SECONDS", help="end a run after this long (a case has its own)")
+    add("--timeout", type=above_zero(float), metavar="SECONDS", help="end a run after this long (a case has its own)")
     add("--report-dir", metavar="DIR", help="where reports of unexpected hangs are kept (default ./hangsafe-reports)")
-
-
-def _above_zero(kind: type[float]) -> Any:
-    def parse(text: str) -> float:
-        try:
-            if 0 < (number := kind(text)) < math.inf:
-                return number
-        except ValueError:
-            pass
-        raise argparse.ArgumentTypeError(f"got {text!r}, expected a {'whole ' * (kind is int)}number above 0")
-
-    return parse
 
 
 def _chosen(options: argparse.Namespace, script_arguments: list[str]) -> list[Case]:
     if options.all == bool(options.names):
         raise UserError("name the cases or scripts to run, or give --all, but not both. See `hangsafe repro list`")
-    found = catalog.all_cases() if options.all else [case for word in options.names for case in catalog.find(word)]
+    found = catalog.all_cases() if options.all else [case for word in options.names for case in _find(word)]
     if not found:
         raise UserError(f"this installation has no cases in {catalog.folder()}", exit_code=1)
     cases = list({case.path: case for case in found}.values())
@@ -92,6 +84,13 @@ def _chosen(options: argparse.Namespace, script_arguments: list[str]) -> list[Ca
         if options.stall_after:
             case.stall_after = settings_from(options).stall_after
     return cases
+
+
+def _find(word: str) -> list[Case]:
+    if not word.endswith(".json"):
+        return catalog.find(word)
+    path = Path(word).absolute()
+    return [Case(path, schedule=schedule_of(load(path), path))]
 
 
 def _run_all(results: list[Result], repeat: int, jobs: int) -> int:
@@ -110,7 +109,7 @@ def _run_all(results: list[Result], repeat: int, jobs: int) -> int:
     runs = [result for _ in range(repeat) for result in results if not result.missing]
     pool = ThreadPoolExecutor(jobs)
     try:
-        futures = {pool.submit(trial.run, result.case, cancelled): result for result in runs}
+        futures = {pool.submit(_run_once, result.case, cancelled): result for result in runs}
         _progress(f"0 of {len(runs)} runs done")
         for done, future in enumerate(as_completed(futures), 1):
             if cancelled.is_set():
@@ -122,6 +121,12 @@ def _run_all(results: list[Result], repeat: int, jobs: int) -> int:
         pool.shutdown(cancel_futures=True)
         _progress("")
     return signals[0]
+
+
+def _run_once(case: Case, cancelled: threading.Event) -> trial.Outcome:
+    if case.schedule is None:
+        return trial.run(case, cancelled)
+    return as_trial(case.schedule, case.timeout or math.inf, cancelled)
 
 
 def _progress(text: str) -> None:

@@ -21,7 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    path = _newest(arguments.report)
+    path = newest(arguments.report)
     report = load(path)
     if arguments.html is None:
         put(full(report))
@@ -51,7 +51,7 @@ def load(path: Path) -> Report:
         raise UserError(f"{path} is not a report that can be shown: {error}", exit_code=1) from None
 
 
-def _newest(path: Path) -> Path:
+def newest(path: Path) -> Path:
     if not os.path.isdir(path):
         return path
     readable = [each for each in path.glob("*.json") if os.access(each, os.R_OK)]

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from hangsafe._base.settings import nearest
+from hangsafe._diagnosis.schedule import Schedule
 
 from ..console import UserError
 
@@ -37,6 +38,7 @@ class Case:
     timeout: float | None = None
     modelled_on: str = ""
     arguments: list[str] = field(default_factory=list)
+    schedule: Schedule | None = None  # If so, `path` is the report that holds it.
 
     @property
     def name(self) -> str:

@@ -77,14 +77,14 @@ def run(case: Case, cancelled: threading.Event) -> Outcome:
             while True:
                 if case.launcher == "mpiexec" and not mapped:
                     mapped = segments.mapped_by(each.pid for each in descendants(watcher.pid))
-                has_ended = _has_ended(watcher)  # first, since a report may be its last act
+                is_over = has_ended(watcher)  # first, since a report may be its last act
                 report, seconds = _first_hang(reports), time.monotonic() - started
-                if report or has_ended or seconds > timeout or cancelled.wait(_POLL_S):
+                if report or is_over or seconds > timeout or cancelled.wait(_POLL_S):
                     break
         finally:
-            _end(watcher)
+            end_watcher(watcher)
             segments.remove(mapped)
-        return Outcome(report, watcher.returncode if has_ended else None, seconds, _tail(log))
+        return Outcome(report, watcher.returncode if is_over else None, seconds, _tail(log))
 
 
 def _temporary_folder(parent: str | None) -> tempfile.TemporaryDirectory[str]:
@@ -124,7 +124,7 @@ def _start(case: Case, folder: Path, journals: str, reports: Path, log: Path) ->
         )
 
 
-def _has_ended(watcher: subprocess.Popen[bytes]) -> bool:
+def has_ended(watcher: subprocess.Popen[bytes]) -> bool:
     """Leaves it unreaped, so that its pid and its process group stay its own."""
     return os.waitid(os.P_PID, watcher.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
 
@@ -137,16 +137,16 @@ def _first_hang(folder: Path) -> Report | None:
     return None
 
 
-def _end(watcher: subprocess.Popen[bytes]) -> None:
+def end_watcher(watcher: subprocess.Popen[bytes]) -> None:
     """The watcher adopts the job's orphans, so it is held still until they are gone. Then it tidies up by itself."""
     for _ in range(_ENDINGS):  # more than one if it had yet to start the job
-        if _has_ended(watcher):
+        if has_ended(watcher):
             break
         os.kill(watcher.pid, signal.SIGSTOP)
         _end_descendants(watcher.pid)
         os.kill(watcher.pid, signal.SIGCONT)
         deadline = time.monotonic() + 10 * _POLL_S
-        while not _has_ended(watcher) and time.monotonic() < deadline:
+        while not has_ended(watcher) and time.monotonic() < deadline:
             time.sleep(_POLL_S / 5)
     with contextlib.suppress(ProcessLookupError):
         os.killpg(watcher.pid, signal.SIGKILL)  # what a job that ended by itself left in the background
