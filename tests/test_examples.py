@@ -11,6 +11,7 @@ import pytest
 from PIL import Image
 
 import hangsafe as hs
+from tests.test_transformers import small_gpt
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
@@ -100,3 +101,38 @@ def test_pspnet_refuses_a_backbone_that_fills_nothing(tmp_path):
     job = run("pspnet.py", "--device=cpu", "--batch=2", "--size=16", "--epochs=1", "--backbone", tmp_path / "weights")
     assert job.returncode == 2
     assert "module.conv1.weight" in job.stderr
+
+
+@pytest.fixture
+def gpt_options(tmp_path):
+    """A small model whose tokens are words, and a text that counts up and starts again."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    small_gpt(tmp_path)
+    tokenizer = Tokenizer(models.WordLevel({str(number): number for number in range(50)}))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "text").write_text("0 1 2 3 4 5 6\r\n" * 20, encoding="utf-8-sig")
+    return [tmp_path / "text", "--model", tmp_path, *"--steps=60 --batch=4 --context=16 --lr=0.01 --prompt=5".split()]
+
+
+def losses(result):
+    assert result.returncode == 0, result.stderr
+    return {int(step): float(loss) for step, loss in re.findall(r"step (\d+): loss (\S+)", result.stdout)}
+
+
+def test_gpt_learns_a_text_and_resumes(gpt_options, device, tmp_path):
+    options = [*gpt_options, "--device", device, "--checkpoints", tmp_path / "run", "--save-every=30"]
+    whole = run("gpt.py", *options)
+    assert losses(whole)[60] < 0.2
+    assert whole.stdout.splitlines()[-1].count("1 2 3 4") > 5
+    max((tmp_path / "run").glob("step-*")).unlink()
+    later = {step: loss for step, loss in losses(whole).items() if step > 30}
+    assert losses(run("gpt.py", *options)) == pytest.approx(later, rel=0.02 * (device == "cuda"))
+
+
+def test_gpt_goes_the_same_way_on_two_ranks(gpt_options):
+    options = [*gpt_options, "--device=cpu", "--dropout=0", "--steps=20", "--sample=0"]
+    alone = losses(run("gpt.py", *options))
+    assert losses(run("gpt.py", *options, prefix=["mpiexec", "-n", "2"])) == pytest.approx(alone, abs=2e-3)
+    assert len(alone) == 2

@@ -81,13 +81,20 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         flat = _rows(grad)
         return (
             compute.reshape(backend.matmul(flat, w), before) if needs[0] else None,
-            backend.matmul(compute.transpose(flat), rows) if needs[1] else None,
+            _weight_gradient(flat, rows, is_transposed) if needs[1] else None,
             compute.sum_to(flat, flat.shape[1:], bias_type) if needs[2] else None,
         )
 
-    bias_type = (b or x).dtype
+    bias_type, is_transposed = (b or x).dtype, w.strides[0] < w.strides[1]
     saved = (rows if weight._requires_grad else None, w if input._requires_grad else None)
     return result("linear", compute.reshape(out, (*before[:-1], w.shape[0])), (input, weight, bias), rule, saved)
+
+
+def _weight_gradient(grad: Array, rows: Array, is_transposed: bool) -> Array:
+    """In the weight's own layout, which saves a copy."""
+    if is_transposed:
+        return compute.transpose(grad.backend.matmul(compute.transpose(rows), grad))
+    return grad.backend.matmul(compute.transpose(grad), rows)
 
 
 def checked_bias(op: str, bias: Array, x: Array, size: int) -> Array:
