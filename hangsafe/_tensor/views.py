@@ -91,7 +91,7 @@ def _view_rule(root: Place, view: Place, grad: Array, needs: Sequence[bool]) -> 
     backend = grad.backend
     if layout.may_overlap(view.shape, view.strides):
         size, flat = layout.extent(root.shape, root.strides), (math.prod(view.shape),)
-        places = compute.reshape(compute.count_up(backend, size).view(*view), flat)
+        places = compute.reshape(backend.count_up(size).view(*view), flat)
         memory = backend.scatter_add(compute.reshape(grad, flat), 0, places, size)
     else:
         memory = compute.write(_memory(root, grad), 0)
