@@ -10,9 +10,13 @@ from hangsafe._base import moved as _moved
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from math import e, inf, nan, pi
+
     from hangsafe import amp, autograd, backends, cuda, data, dist, engine, metrics, models, nn, optim, utils
+    from hangsafe import dist as distributed
     from hangsafe._base.capturing import CaptureError
     from hangsafe._device.backends import device, manual_seed
+    from hangsafe._device.draws import Generator
     from hangsafe._device.dtypes import DType as dtype
     from hangsafe._device.dtypes import (
         bfloat16,
@@ -31,6 +35,7 @@ if TYPE_CHECKING:
     from hangsafe._device.dtypes import float16 as half
     from hangsafe._device.dtypes import float32 as float
     from hangsafe._device.dtypes import float64 as double
+    from hangsafe._device.dtypes import int16 as short
     from hangsafe._device.dtypes import int32 as int
     from hangsafe._device.dtypes import int64 as long
     from hangsafe._names.hs import *  # noqa: F403
@@ -38,11 +43,27 @@ if TYPE_CHECKING:
     from hangsafe._record.agent import watch
     from hangsafe._record.runtime import expect_wait
     from hangsafe._saving import Checkpoints, load, save
+    from hangsafe._stand_ins import accelerator, compiler, hub, jit
+    from hangsafe._stand_ins import tracing as fx
+    from hangsafe._stand_ins.compiler import compile
     from hangsafe._tensor.autocasting import autocast
     from hangsafe._tensor.capture import capture
     from hangsafe._tensor.modes import enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
     from hangsafe._tensor.ops.convert import channels_last, contiguous_format, preserve_format
+    from hangsafe._tensor.ops.old_spellings import (
+        BFloat16Tensor,
+        BoolTensor,
+        ByteTensor,
+        CharTensor,
+        DoubleTensor,
+        FloatTensor,
+        HalfTensor,
+        IntTensor,
+        LongTensor,
+        ShortTensor,
+    )
     from hangsafe._tensor.tensor import Size, Tensor
+    from hangsafe.amp import GradScaler
     from hangsafe.errors import DeadlockError
 
 _MODULES = (
@@ -67,6 +88,14 @@ _NAMES = {
     "_tensor.capture": "capture",
     "_device.dtypes": "bfloat16 finfo float16 float32 float64 iinfo int8 int16 int32 int64 uint8",
     "errors": "DeadlockError",
+    "amp": "GradScaler",
+    "_device.draws": "Generator",
+    "_stand_ins.compiler": "compile",
+    "_tensor.ops.old_spellings": (
+        "BFloat16Tensor BoolTensor ByteTensor CharTensor DoubleTensor FloatTensor HalfTensor IntTensor LongTensor "
+        "ShortTensor"
+    ),
+    "_tensor.ops.questions": "_assert",
     "_tensor.ops.convert": "channels_last contiguous_format preserve_format",
     "_progress_bar": "progress",
     "_base.capturing": "CaptureError",
@@ -79,16 +108,18 @@ _OTHER_TYPE_NAMES = {
     "half": "float16",
     "float": "float32",
     "double": "float64",
+    "short": "int16",
     "int": "int32",
     "long": "int64",
     "dtype": "DType",
 }
+_CONSTANTS = ("e", "inf", "nan", "pi")
 _HOMES = {name: (module, name) for module, names in _NAMES.items() for name in names.split()}
 _HOMES |= {name: ("_device.dtypes", original) for name, original in _OTHER_TYPE_NAMES.items()}
 
 
 def __dir__() -> list[str]:
-    return sorted([*_MODULES, *_HOMES, *_ops()])
+    return sorted([*_MODULES, *_CONSTANTS, *_HOMES, *_ops()])
 
 
 def _imported(module: str) -> object:
@@ -102,8 +133,10 @@ def _ops() -> dict[str, object]:
 if not TYPE_CHECKING:  # so that a type checker still reports unknown names
 
     def __getattr__(name: str) -> object:
-        if name in _MODULES or name in _moved.MOVED:
+        if name in _MODULES or _moved.new_name(f"hangsafe.{name}"):
             return _imported(f"hangsafe.{name}")
+        if name in _CONSTANTS:
+            return getattr(_imported("math"), name)
         if name == "__version__":
             return _imported("importlib.metadata").version("hangsafe")
         if name in _HOMES:
@@ -125,6 +158,6 @@ def _op(name: str) -> object:
         raise AttributeError(message)
     if name in (ops := _ops()):
         return ops[name]
-    from hangsafe._base.settings import nearest
+    from hangsafe._base import missing
 
-    raise AttributeError(f"{message}. Did you mean {nearest(name, __dir__())!r}?")
+    raise missing.error("hangsafe", name, __dir__())

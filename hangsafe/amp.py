@@ -2,22 +2,58 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from hangsafe._base import capturing
+from hangsafe._base import capturing, trees
 from hangsafe._base.checks import keywords, option
 from hangsafe._device import dtypes
 from hangsafe._device.array import Array
 from hangsafe._device.interface import Backend, Scalar
 from hangsafe._tensor.autocasting import autocast
+from hangsafe._tensor.modes import Scope, state
 from hangsafe._tensor.tensor import Tensor
 from hangsafe.optim.fused import FusedOptimizer
 from hangsafe.optim.optimizer import Optimizer
 
-__all__ = ["autocast", "GradScaler"]
+__all__ = ["autocast", "GradScaler", "custom_fwd", "custom_bwd"]
+
+
+def custom_fwd(fwd: Any = None, *, device_type: str, cast_inputs: dtypes.DType | None = None) -> Any:
+    """For a Function's `forward`. With `cast_inputs`, it gets that type and runs outside autocast."""
+    if fwd is None:
+        return functools.partial(custom_fwd, device_type=device_type, cast_inputs=cast_inputs)
+
+    def cast(value: Any) -> Any:
+        is_lowered = isinstance(value, Tensor) and value.device.type == device_type and value.is_floating_point()
+        return value.to(cast_inputs) if is_lowered and value.dtype is not dtypes.float64 else value
+
+    @functools.wraps(fwd)
+    def forward(ctx: Any, *args: Any, **kwargs: Any) -> Any:
+        ctx._autocast = getattr(state, device_type)
+        if cast_inputs is not None and ctx._autocast is not None:
+            leaves, structure = trees.flatten((args, kwargs))
+            (args, kwargs), ctx._autocast = trees.unflatten(structure, map(cast, leaves)), None
+        with Scope(device_type, ctx._autocast):
+            return fwd(ctx, *args, **kwargs)
+
+    return forward
+
+
+def custom_bwd(bwd: Any = None, *, device_type: str) -> Any:
+    """For a Function's `backward`, which then runs under the autocast that its `forward` had."""
+    if bwd is None:
+        return functools.partial(custom_bwd, device_type=device_type)
+
+    @functools.wraps(bwd)
+    def backward(ctx: Any, *grads: Any) -> Any:
+        with Scope(device_type, ctx._autocast):
+            return bwd(ctx, *grads)
+
+    return backward
 
 
 class _Counters:

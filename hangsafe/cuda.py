@@ -6,8 +6,10 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, cast
 
+from hangsafe._base import missing
 from hangsafe._base.checks import keywords
 from hangsafe._device import backends
+from hangsafe._device import cuda as gpus
 from hangsafe._device.cuda import driver, libraries
 from hangsafe._device.cuda.driver import CudaError
 from hangsafe._device.cuda.memory import OutOfMemoryError
@@ -21,6 +23,11 @@ __all__ = [
     "CudaError",
     "OutOfMemoryError",
     "callback",
+    "current_device",
+    "set_device",
+    "is_bf16_supported",
+    "manual_seed",
+    "manual_seed_all",
     "device_count",
     "empty_cache",
     "get_device_name",
@@ -46,6 +53,28 @@ def device_count() -> int:
 
 def is_available() -> bool:
     return device_count() > 0
+
+
+def current_device() -> int:
+    """The GPU that "cuda" stands for."""
+    return gpus.default_index
+
+
+def set_device(device: Any) -> None:
+    """Makes "cuda" stand for this GPU, on all threads."""
+    gpus.default_index = _backend(device).index or 0
+
+
+def is_bf16_supported(including_emulation: bool = True) -> bool:
+    return is_available()
+
+
+def manual_seed(seed: int) -> None:
+    """Seeds every GPU, including those that are first used later."""
+    backends.seed_gpus(seed)
+
+
+manual_seed_all = manual_seed
 
 
 def _backend(device: Any) -> CudaBackend:
@@ -140,3 +169,8 @@ def empty_cache() -> None:
             gpu = cast("CudaBackend", backend)
             gpu.synchronize()
             gpu.memory.release()
+
+
+if not TYPE_CHECKING:  # so that a type checker still reports unknown names
+    __getattr__ = missing.getattr_for(__name__)
+    __path__ = []  # for `import hangsafe.cuda.amp`

@@ -12,7 +12,7 @@ from hangsafe._tensor.ops.registry import IN_PLACE, PLACES
 ROOT = Path(__file__).parents[1]
 NOTICE = "Written by `make names`. Do not edit."
 PREFIXES = {"hs": "hs", "Tensor": "a tensor", "F": "nn.functional"}
-MODULES = "nn nn.init nn.utils optim optim.lr_scheduler autograd amp cuda".split()
+MODULES = "nn nn.init nn.utils optim optim.lr_scheduler autograd amp cuda utils.checkpoint utils.data".split()
 
 
 def home(function):

@@ -44,7 +44,7 @@ MISTAKES = [
     (lambda t: F.relu(np.ones(2)), TypeError, "relu: got ndarray, expected a hangsafe Tensor"),
     (lambda t: F.linear(torch.ones(2), t(2, 2)), TypeError, "linear: got torch.Tensor, expected a hangsafe Tensor"),
     (lambda t: t(2).to(torch.float16), TypeError, "to: got torch.float16, expected"),
-    (lambda t: t(2).sum(keepdims=True), TypeError, "sum: got an unknown keyword 'keepdims'. Did you mean 'keepdim'"),
+    (lambda t: t(2).sum(keep_dim=True), TypeError, "sum: got an unknown keyword 'keep_dim'. Did you mean 'keepdim'"),
     (lambda t: t(2).to(devise="cpu"), TypeError, "Did you mean 'device'"),
     (lambda t: F.mse_loss(t(2), t(2), reduction="meen"), ValueError, "Did you mean 'mean'"),
     (lambda t: F.interpolate(t(1, 1, 2, 2), 4, mode="bilnear"), ValueError, "Did you mean 'bilinear'"),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar, cast
 
 from hangsafe._base.settings import nearest
@@ -14,6 +14,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 # Reading one of these is the first thing that an op does with a tensor argument.
 _TENSOR_FIELDS = frozenset({"_array", "_pending", "_requires_grad", "shape", "dtype", "ndim"})
 _BOUND = ("self", "cls")
+_NUMPY_SPELLINGS = {"axis": "dim", "keepdims": "keepdim"}
 
 
 def type_name(value: object) -> str:
@@ -54,24 +55,51 @@ def keywords(function: _Function) -> _Function:
         try:
             return function(*args, **kwargs)
         except TypeError:
-            _check_names(op(args), function, kwargs)
-            raise
+            if (name := _unknown_name(op(args), function, kwargs)) is None:
+                raise
         except AttributeError as error:
             if error.name in _TENSOR_FIELDS and _is_argument(error.obj, [*args, *kwargs.values()]):
                 raise TypeError(f"{op(args)}: got {type_name(error.obj)}, expected a hangsafe Tensor") from None
             raise
+        return _common_keyword(checked, name, kwargs.pop(name), args, kwargs)
 
     return cast(_Function, checked)
 
 
-def _check_names(op: str, function: Callable[..., Any], given: Collection[str]) -> None:
+def _unknown_name(op: str, function: Callable[..., Any], given: Mapping[str, Any]) -> str | None:
+    """A keyword that the function lacks and `_common_keyword` can see to. Raises for any other that it lacks."""
     parameters = inspect.signature(function).parameters.values()
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
-        return
+        return None
     valid = [each.name for each in parameters if each.kind is not each.VAR_POSITIONAL and each.name not in _BOUND]
-    for name in given:
-        if name not in valid:
+    for name, value in given.items():
+        if name in valid:
+            continue
+        is_common = function.__name__ != "__init__" and (
+            (name in _NUMPY_SPELLINGS and _NUMPY_SPELLINGS[name] in valid and _NUMPY_SPELLINGS[name] not in given)
+            or (name == "generator" and (value is None or hasattr(value, "_in_use")))
+            or (name == "out" and (value is None or hasattr(value, "_array")))
+            or (name in ("layout", "pin_memory") and "device" in valid)
+        )
+        if not is_common:
             raise unknown_keyword(op, name, valid) from None
+        return name
+    return None
+
+
+def _common_keyword(function: Any, name: str, value: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The keywords that PyTorch has on whole families of ops, so that no op has to spell them out."""
+    if name in _NUMPY_SPELLINGS:
+        return function(*args, **kwargs, **{_NUMPY_SPELLINGS[name]: value})
+    if name == "generator" and value is not None:
+        with value._in_use():
+            return function(*args, **kwargs)
+    result = function(*args, **kwargs)
+    if name != "out" or value is None:
+        return result
+    if getattr(result, "shape", None) != value.shape:
+        raise ValueError(f"{function.__name__}: got out of shape {value.shape}, expected that of its one result")
+    return value.copy_(result)
 
 
 def _is_argument(value: object, arguments: Collection[object]) -> bool:

@@ -1,4 +1,4 @@
-"""Keeps the names that modules had in earlier releases importable, since pickles and programs hold them."""
+"""Other names under which modules can be imported: those of earlier releases, which pickles hold, and PyTorch's."""
 
 from __future__ import annotations
 
@@ -42,9 +42,27 @@ MOVED = {
     "trees": "_base.trees",
 }
 
+_NN_FILES = "activation batchnorm container conv dropout instancenorm linear loss module normalization padding pooling"
+# PyTorch's modules that have no namesake here. A row covers only itself.
+STAND_INS = {
+    "distributed": "dist",
+    "backends.cuda": "_stand_ins.backends_cuda",
+    "cuda.amp": "_stand_ins.cuda_amp",
+    "jit.annotations": "_stand_ins.jit",
+    "nn.common_types": "_stand_ins.nn_modules",
+    "nn.modules": "_stand_ins.nn_modules",
+    **{f"nn.modules.{name}": "_stand_ins.nn_modules" for name in f"{_NN_FILES} transformer upsampling utils".split()},
+    **{name: f"_stand_ins.{name}" for name in ("accelerator", "compiler", "jit")},
+    **dict.fromkeys(("fx", "onnx", "overrides"), "_stand_ins.tracing"),
+    **dict.fromkeys(("hub", "utils.model_zoo"), "_stand_ins.hub"),
+    "_dynamo": "_stand_ins.compiler",
+}
+
 
 def new_name(name: str) -> str | None:
     package, *parts = name.split(".")
+    if package == "hangsafe" and (home := STAND_INS.get(".".join(parts))):
+        return f"{package}.{home}"
     for length in range(len(parts) if package == "hangsafe" else 0, 0, -1):
         if home := MOVED.get(".".join(parts[:length])):
             return ".".join([package, home, *parts[length:]])

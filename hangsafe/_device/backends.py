@@ -51,6 +51,15 @@ class device:
 
 DeviceLike = str | int | device | None
 
+
+class _Seeding:
+    calls = 0  # of `manual_seed`
+    # How many loaders have been made since, which gives each an order of its own. None in a run that was resumed
+    # from version 0.1, where all had the seed 0.
+    loaders: int | None = 0
+
+
+seeding = _Seeding()
 _device = functools.cache(device)
 _in_use: list[Backend] = []
 _seed: int | None = None
@@ -82,10 +91,18 @@ def in_use() -> list[Backend]:
 @keywords
 def manual_seed(seed: int) -> None:
     """Seeds every device, including GPUs that are first used later."""
+    seeding.calls += 1
+    seeding.loaders = seeding.loaders and 0
+    _cpu().manual_seed(int(seed) % 2**64)
+    seed_gpus(seed)
+
+
+def seed_gpus(seed: int) -> None:
     global _seed
     _seed = int(seed) % 2**64
     for backend in in_use():
-        backend.manual_seed(_seed)
+        if backend.type == "cuda":
+            backend.manual_seed(_seed)
 
 
 @functools.cache
@@ -98,7 +115,7 @@ def _cpu() -> Backend:
 def _adopt(backend: Backend) -> Backend:
     with _seeding:
         if backend not in _in_use:
-            if _seed is not None:
+            if _seed is not None and backend.type == "cuda":
                 backend.manual_seed(_seed)
             _in_use.append(backend)
     return backend

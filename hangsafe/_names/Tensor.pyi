@@ -11,7 +11,9 @@ from hangsafe._tensor.ops import gradients as _gradients
 from hangsafe._tensor.ops import indexing as _indexing
 from hangsafe._tensor.ops import inplace as _inplace
 from hangsafe._tensor.ops import interop as _interop
+from hangsafe._tensor.ops import old_spellings as _old_spellings
 from hangsafe._tensor.ops import products as _products
+from hangsafe._tensor.ops import questions as _questions
 from hangsafe._tensor.ops import rearranging as _rearranging
 from hangsafe._tensor.ops import reductions as _reductions
 from hangsafe._tensor.ops import scattering as _scattering
@@ -111,6 +113,7 @@ class Exported:
     cumprod_ = _accumulating.cumprod
     cumsum = _accumulating.cumsum
     cumsum_ = _accumulating.cumsum
+    data_ptr = _questions.data_ptr
     deg2rad = _formulas.deg2rad
     detach = _convert.detach
     detach_ = _gradients.detach_
@@ -160,6 +163,7 @@ class Exported:
     gather = _indexing.gather
     ge = _arithmetic.ge
     ge_ = _arithmetic.ge
+    get_device = _questions.get_device
     greater = _arithmetic.gt
     greater_ = _arithmetic.gt
     greater_equal = _arithmetic.ge
@@ -177,6 +181,7 @@ class Exported:
     index_put = _scattering.index_put
     index_put_ = _scattering.index_put
     index_select = _indexing.index_select
+    is_complex = _questions.is_complex
     is_contiguous = _convert.is_contiguous
     isclose = _arithmetic.isclose
     isfinite = _functions.isfinite
@@ -243,12 +248,15 @@ class Exported:
     nanmean = _accumulating.nanmean
     nansum = _accumulating.nansum
     narrow = _shapes.narrow
+    ndimension = _questions.ndimension
     ne = _arithmetic.ne
     ne_ = _arithmetic.ne
     neg = _functions.neg
     neg_ = _functions.neg
     negative = _functions.neg
     negative_ = _functions.neg
+    nelement = _questions.nelement
+    new = _old_spellings.new
     nonzero = _scattering.nonzero
     norm = _reductions.norm
     normal_ = _inplace.normal_
@@ -257,6 +265,7 @@ class Exported:
     numpy = _interop.numpy
     outer = _contractions.outer
     permute = _shapes.permute
+    pin_memory = _questions.pin_memory
     positive = _formulas.positive
     pow = _arithmetic.pow
     pow_ = _inplace.pow_
@@ -310,6 +319,7 @@ class Exported:
     square = _arithmetic.square
     square_ = _arithmetic.square
     squeeze = _shapes.squeeze
+    squeeze_ = _old_spellings.squeeze_
     std = _reductions.std
     stride = _shapes.stride
     sub = _arithmetic.sub
@@ -319,6 +329,7 @@ class Exported:
     swapaxes = _shapes.transpose
     swapdims = _shapes.transpose
     t = _shapes.t
+    t_ = _old_spellings.t_
     take = _scattering.take
     take_along_dim = _scattering.take_along_dim
     tan = _formulas.tan
@@ -332,6 +343,7 @@ class Exported:
     topk = _sorting.topk
     trace = _accumulating.trace
     transpose = _shapes.transpose
+    transpose_ = _old_spellings.transpose_
     tril = _rearranging.tril
     tril_ = _rearranging.tril
     triu = _rearranging.triu
@@ -339,6 +351,7 @@ class Exported:
     true_divide = _arithmetic.div
     trunc = _formulas.trunc
     trunc_ = _formulas.trunc
+    type = _old_spellings.type
     type_as = _convert.type_as
     unbind = _shapes.unbind
     unflatten = _rearranging.unflatten
@@ -347,6 +360,7 @@ class Exported:
     unique = _sorting.unique
     unique_consecutive = _sorting.unique_consecutive
     unsqueeze = _shapes.unsqueeze
+    unsqueeze_ = _old_spellings.unsqueeze_
     var = _reductions.var
     view = _shapes.view
     view_as = _shapes.view_as

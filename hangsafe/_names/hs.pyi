@@ -109,6 +109,12 @@ from hangsafe._tensor.ops.creation import full as full
 from hangsafe._tensor.ops.creation import full_like as full_like
 from hangsafe._tensor.ops.indexing import gather as gather
 from hangsafe._tensor.ops.arithmetic import ge as ge
+from hangsafe._tensor.ops.questions import get_autocast_dtype as get_autocast_dtype
+from hangsafe._tensor.ops.questions import get_autocast_gpu_dtype as get_autocast_gpu_dtype
+from hangsafe._tensor.ops.questions import get_default_device as get_default_device
+from hangsafe._tensor.ops.questions import get_default_dtype as get_default_dtype
+from hangsafe._tensor.ops.questions import get_num_threads as get_num_threads
+from hangsafe._tensor.ops.questions import get_rng_state as get_rng_state
 from hangsafe._tensor.ops.arithmetic import gt as greater
 from hangsafe._tensor.ops.arithmetic import ge as greater_equal
 from hangsafe._tensor.ops.normalization import group_norm as group_norm
@@ -121,6 +127,10 @@ from hangsafe._tensor.ops.scattering import index_copy as index_copy
 from hangsafe._tensor.ops.scattering import index_fill as index_fill
 from hangsafe._tensor.ops.scattering import index_put as index_put
 from hangsafe._tensor.ops.indexing import index_select as index_select
+from hangsafe._tensor.ops.questions import initial_seed as initial_seed
+from hangsafe._tensor.ops.questions import is_autocast_enabled as is_autocast_enabled
+from hangsafe._tensor.ops.questions import is_complex as is_complex
+from hangsafe._tensor.ops.questions import is_tensor as is_tensor
 from hangsafe._tensor.ops.arithmetic import isclose as isclose
 from hangsafe._tensor.ops.functions import isfinite as isfinite
 from hangsafe._tensor.ops.sorting import isin as isin
@@ -216,6 +226,10 @@ from hangsafe._tensor.ops.scattering import scatter_add as scatter_add
 from hangsafe._tensor.ops.scattering import scatter_reduce as scatter_reduce
 from hangsafe._tensor.ops.sorting import searchsorted as searchsorted
 from hangsafe._tensor.ops.rearranging import select as select
+from hangsafe._tensor.ops.questions import set_default_dtype as set_default_dtype
+from hangsafe._tensor.ops.questions import set_float32_matmul_precision as set_float32_matmul_precision
+from hangsafe._tensor.ops.questions import set_num_threads as set_num_threads
+from hangsafe._tensor.ops.questions import set_rng_state as set_rng_state
 from hangsafe._tensor.ops.functions import sigmoid as sigmoid
 from hangsafe._tensor.ops.functions import sign as sign
 from hangsafe._tensor.ops.formulas import signbit as signbit
@@ -257,6 +271,7 @@ from hangsafe._tensor.ops.rearranging import unflatten as unflatten
 from hangsafe._tensor.ops.sorting import unique as unique
 from hangsafe._tensor.ops.sorting import unique_consecutive as unique_consecutive
 from hangsafe._tensor.ops.shapes import unsqueeze as unsqueeze
+from hangsafe._tensor.ops.questions import use_deterministic_algorithms as use_deterministic_algorithms
 from hangsafe._tensor.ops.reductions import var as var
 from hangsafe._tensor.ops.accumulating import var_mean as var_mean
 from hangsafe._tensor.ops.rearranging import vstack as vstack
@@ -376,6 +391,12 @@ __all__ = [
     "full_like",
     "gather",
     "ge",
+    "get_autocast_dtype",
+    "get_autocast_gpu_dtype",
+    "get_default_device",
+    "get_default_dtype",
+    "get_num_threads",
+    "get_rng_state",
     "greater",
     "greater_equal",
     "group_norm",
@@ -388,6 +409,10 @@ __all__ = [
     "index_fill",
     "index_put",
     "index_select",
+    "initial_seed",
+    "is_autocast_enabled",
+    "is_complex",
+    "is_tensor",
     "isclose",
     "isfinite",
     "isin",
@@ -483,6 +508,10 @@ __all__ = [
     "scatter_reduce",
     "searchsorted",
     "select",
+    "set_default_dtype",
+    "set_float32_matmul_precision",
+    "set_num_threads",
+    "set_rng_state",
     "sigmoid",
     "sign",
     "signbit",
@@ -524,6 +553,7 @@ __all__ = [
     "unique",
     "unique_consecutive",
     "unsqueeze",
+    "use_deterministic_algorithms",
     "var",
     "var_mean",
     "vstack",

@@ -14,7 +14,7 @@ from hangsafe import engine
 from hangsafe._base import capturing, membership, trees
 from hangsafe._base.checks import type_name
 from hangsafe._record import runtime
-from hangsafe._saving import random_state
+from hangsafe._saving import random_state, writer
 from hangsafe._saving.state import Contents, load
 from hangsafe._saving.tensor_file import PARTIAL
 from hangsafe._tensor.tensor import Tensor
@@ -45,6 +45,7 @@ class Checkpoints:
         self._keep, self._parts = keep, parts
         self._written = engine.Var("checkpoint")
         self._last_step: int | None = None  # that this job has saved or resumed from
+        self._claim: writer.Claim | None = None
 
     def latest(self) -> Path | None:
         """The newest whole checkpoint."""
@@ -60,6 +61,7 @@ class Checkpoints:
         self.wait()
         if rank == 0:
             self._refuse_to_mix_runs(step)
+            self._claim = writer.claim(self._folder)
         state = self._state() if rank == 0 else {}
         contents = Contents({**state, _OWN: {"version": _VERSION, "step": step, "random": random_state.get()}})
         # Copied on their own device, so this thread does not wait for a GPU.
@@ -68,8 +70,10 @@ class Checkpoints:
 
         def write() -> None:
             contents.write(str(self._path(step, rank)))
+            writer.unwritten.pop(self, None)
             self._tidy(step, rank)
 
+        writer.unwritten[self] = self._path(step, rank)
         engine.push(write, writes=[self._written], name=f"save checkpoint {step}", pool=_POOL)
 
     def wait(self) -> None:
@@ -79,6 +83,7 @@ class Checkpoints:
         except Exception:
             if self._written._failure is not None:
                 self._written = engine.Var("checkpoint")
+                writer.unwritten.pop(self, None)
             raise
 
     def resume(self) -> int:
@@ -100,7 +105,7 @@ class Checkpoints:
         own = state if rank == 0 else self._read(own_path) if own_path.exists() else None
         self._load(state, path)
         if own is not None:
-            random_state.restore(own[_OWN]["random"])
+            random_state.restore(own[_OWN]["random"], self)
         if rank == 0:
             runtime.warn(f"resuming from {path}")
         self._last_step = step
@@ -114,7 +119,11 @@ class Checkpoints:
             state = load(path)
         except ValueError as error:
             raise ValueError(f"{error}. Move it away to resume from the checkpoint before it") from None
-        if not isinstance(state.get(_OWN), dict) or state[_OWN].get("version") != _VERSION:
+        if (
+            not isinstance(state, dict)
+            or not isinstance(state.get(_OWN), dict)
+            or state[_OWN].get("version") != _VERSION
+        ):
             raise ValueError(f"{path}: it is not a checkpoint of format {_VERSION}, which this hangsafe resumes from")
         return state
 
@@ -153,6 +162,10 @@ class Checkpoints:
             )
         if steps and step < steps[-1]:
             raise ValueError(f"Checkpoints.save: got step {step}, but {self._folder} already holds step {steps[-1]}")
+        if steps and self._last_step is not None and steps[-1] > self._last_step and self._path(steps[-1], 0).is_file():
+            raise FileExistsError(
+                f"{self._folder} holds step {steps[-1]}, which this job did not write: another is saving here too"
+            )
 
     def _path(self, step: int, rank: int) -> Path:
         return self._folder / f"step-{step:09}{_ending(rank)}"

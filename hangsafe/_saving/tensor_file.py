@@ -81,6 +81,7 @@ def _replacing(path: str) -> Iterator[BinaryIO]:
     try:
         # Unbuffered, or a loader's worker that is forked meanwhile would get a copy of the buffer to flush.
         with open(partial, "xb", buffering=0) as file:
+            _inherit_access(file.fileno(), target)
             yield file
             with hs.expect_wait("flushing a checkpoint to disk", _FLUSH_SECONDS):
                 os.fsync(file.fileno())
@@ -97,6 +98,17 @@ def _replacing(path: str) -> Iterator[BinaryIO]:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def _inherit_access(descriptor: int, replaced: str) -> None:
+    """Before anything is written, so that private weights are never readable by others."""
+    with contextlib.suppress(FileNotFoundError):
+        old = os.stat(replaced)
+        for owner in (old.st_uid, -1):  # only root may give a file away, and some file systems have no owners or modes
+            with contextlib.suppress(OSError):
+                os.fchown(descriptor, owner, old.st_gid)
+        with contextlib.suppress(OSError):
+            os.fchmod(descriptor, stat.S_IMODE(old.st_mode))
 
 
 class _Entry(NamedTuple):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol
 
 from hangsafe._device.array import Storage
@@ -41,7 +42,7 @@ class Family:
     __slots__ = ("root", "array", "node", "is_sealed", "copies", "source", "__weakref__")
 
     def __init__(self, root: Tensor) -> None:
-        self.root = weakref.ref(root)
+        self.root: Callable[[], Tensor | None] = weakref.ref(root)
         self.array = root._array
         self.node: Node | None = None  # the root's, as of the last view or write that had a history
         self.is_sealed = False  # a member has a backward of its own, which a write would lose

@@ -13,7 +13,9 @@ class autocast(Scope):
     """On this thread and kind of device, convolutions and matrix products run in `dtype`, and losses in float32."""
 
     @keywords
-    def __init__(self, device_type: str, dtype: DType | None = None, enabled: bool = True) -> None:
+    def __init__(
+        self, device_type: str, dtype: DType | None = None, enabled: bool = True, cache_enabled: bool | None = None
+    ) -> None:
         if not isinstance(device_type, str):
             raise TypeError(f"autocast: got device_type={device_type!r}, expected 'cpu' or 'cuda', as in device.type")
         device_type = device_type.partition(":")[0]

@@ -17,7 +17,7 @@ import numpy as np
 
 from hangsafe._base import trees
 from hangsafe._device import layout
-from hangsafe.data.collate import as_array, is_numeric
+from hangsafe.data.collate import as_array, has_no_array, is_numeric
 
 _LENGTH = struct.Struct("Q")
 _ALIGNMENT = 64
@@ -77,7 +77,7 @@ class Slot:
         """Copies the batch's arrays in, and returns what `get` needs."""
         leaves, structure = trees.flatten(batch)
         arrays, size = {}, 0
-        for number, leaf in enumerate(map(as_array, leaves)):
+        for number, leaf in enumerate([leaf if has_no_array(leaf) else as_array(leaf) for leaf in leaves]):
             leaves[number] = leaf
             if is_numeric(leaf) and leaf.size:
                 strides = layout.dense_like(leaf.shape, tuple(map(abs, leaf.strides)))

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+import hangsafe as hs
 from hangsafe._tensor.tensor import Tensor
 
 
@@ -21,6 +22,18 @@ def as_array(value: Any) -> Any:
     if torch is not None and isinstance(value, torch.Tensor):
         return (value.float() if value.dtype is torch.bfloat16 else value).numpy(force=True)
     return value
+
+
+class Kept:
+    """A part of a batch that the loader hands out as it is."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+def has_no_array(value: object) -> bool:
+    """Whether it is a tensor that would come back from NumPy with another type or on another device."""
+    return isinstance(value, Tensor) and (value.dtype is hs.bfloat16 or value.is_cuda)
 
 
 def is_numeric(value: object) -> bool:
@@ -48,6 +61,8 @@ def default_collate(samples: Sequence[Any]) -> Any:
         _check_alike("lengths", [len(sample) for sample in samples], "pad them, or pass a collate_fn")
         fields = [default_collate(field) for field in zip(*samples, strict=True)]
         return first._make(fields) if hasattr(first, "_make") else fields
+    if has_no_array(first):
+        return hs.stack(list(samples))
     if isinstance(first, (Number, np.bool_)) or is_numeric(as_array(first)):
         return _stack([np.asarray(as_array(sample)) for sample in samples], "pad them, or pass a collate_fn")
     return list(samples)

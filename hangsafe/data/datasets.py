@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import bisect
+import itertools
 import operator
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from types import GenericAlias
 from typing import Any
 
 import numpy as np
@@ -19,6 +22,11 @@ Transform = Callable[..., Any]
 class Dataset:
     """An optional base class. The loader takes anything that has `__len__` and `__getitem__`, or else `__iter__`."""
 
+    __class_getitem__ = classmethod(GenericAlias)  # type: ignore[var-annotated]
+
+    def __add__(self, other: Any) -> ConcatDataset:
+        return ConcatDataset([self, other])
+
     def _source(self, index: int) -> str:
         """Where a sample comes from, for reports and errors."""
         return ""
@@ -26,6 +34,10 @@ class Dataset:
     def _batch(self, indices: np.ndarray[Any, Any]) -> Any:
         """What collating these samples would give, or None if there is no quicker way to get that."""
         return None
+
+
+class IterableDataset(Dataset):
+    """A data set that is read by `__iter__`, even if it also has `__getitem__`."""
 
 
 def check_transforms(owner: str, *transforms: Transform | None) -> None:
@@ -110,3 +122,28 @@ class Subset(Dataset):
 
     def _batch(self, indices: np.ndarray[Any, Any]) -> Any:
         return whole_batch(self.dataset, self.indices[indices])
+
+
+class ConcatDataset(Dataset):
+    def __init__(self, datasets: Iterable[Any]) -> None:
+        self.datasets = list(datasets)
+        if not self.datasets:
+            raise ValueError("ConcatDataset: got no data sets, expected at least one")
+        self.cumulative_sizes = list(itertools.accumulate(map(len, self.datasets)))
+
+    def __len__(self) -> int:
+        return self.cumulative_sizes[-1]
+
+    def _find(self, index: int) -> tuple[Any, int]:
+        if not -len(self) <= index < len(self):
+            raise IndexError(f"ConcatDataset: got the index {index}, but it has {len(self)} samples")
+        index %= len(self)
+        number = bisect.bisect_right(self.cumulative_sizes, index)
+        return self.datasets[number], index - (self.cumulative_sizes[number - 1] if number else 0)
+
+    def __getitem__(self, index: int) -> Any:
+        dataset, index = self._find(index)
+        return dataset[index]
+
+    def _source(self, index: int) -> str:
+        return _source_of(*self._find(index))

@@ -10,7 +10,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from multiprocessing.util import Finalize
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -20,12 +20,15 @@ from hangsafe._base.checks import keywords
 from hangsafe._device import backends
 from hangsafe._device.backends import DeviceLike
 from hangsafe._device.interface import Backend
-from hangsafe.data.collate import as_array, is_numeric
+from hangsafe.data.collate import Kept, as_array, is_numeric
 from hangsafe.data.crew import Crew
 from hangsafe.data.loading import Plan, Recipe, is_stream
 from hangsafe.data.prefetch import Prefetcher
+from hangsafe.data.randomness import LoaderSeed
 
-_STATE_VERSION = 1
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_STATE_VERSION = 2
+_STATE_KEYS = {"version", "epoch", "position", "seed", "seeded_in", "division"}
 _MOST_BATCHES_QUEUED = 8  # on a GPU; each holds its memory until the GPU gets to it
 _BEFORE_CHILDREN_ARE_JOINED = 10  # a priority among multiprocessing's exit steps
 
@@ -36,10 +39,23 @@ def _whole(name: str, value: Any, least: int) -> int:
     return operator.index(value)
 
 
+def _noting_seed(init: _Function) -> _Function:
+    """Tells `seed=0` from no seed at all."""
+
+    @functools.wraps(init)
+    def noting(self: Any, *args: Any, **kwargs: Any) -> None:
+        init(self, *args, **{"seed": None, **kwargs})
+
+    return cast(_Function, noting)
+
+
 class DataLoader:
     """Each iteration is one epoch of batches, as tensors on `device`. `docs/data.md` describes the arguments."""
 
+    _moves_tensors = True  # to the CPU, when there is no `device`
+
     @keywords
+    @_noting_seed
     def __init__(
         self,
         dataset: Any,
@@ -54,11 +70,12 @@ class DataLoader:
         timeout: float = 0,
         worker_init_fn: Callable[[int], None] | None = None,
         multiprocessing_context: Any = None,
+        generator: Any = None,
         *,
         prefetch_factor: int | None = None,
         persistent_workers: bool = False,
         device: DeviceLike = None,
-        seed: int = 0,
+        seed: int | None = 0,
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
@@ -71,7 +88,8 @@ class DataLoader:
         self.batch_size = None if batch_size is None else _whole("batch_size", batch_size, 1)
         self.num_workers = _whole("num_workers", num_workers, 0)
         self.drop_last = bool(drop_last)
-        self._shuffle, self._seed, self._collate = bool(shuffle), _whole("seed", seed, 0), collate_fn
+        self._shuffle, self._collate, self.pin_memory = bool(shuffle), collate_fn, pin_memory
+        self._seed = LoaderSeed(None if seed is None else _whole("seed", seed, 0), generator)
         self._timeout, self._persistent = timeout or None, persistent_workers
         slots = _whole("prefetch_factor", 2 if prefetch_factor is None else prefetch_factor, 1)
         self._crew_options = slots, multiprocessing_context, worker_init_fn
@@ -83,7 +101,7 @@ class DataLoader:
             warnings.warn(
                 f"DataLoader: it has no batches, because drop_last leaves out any smaller than batch_size={batch_size} "
                 f"and the data set has {len(dataset)} samples{shared}",
-                stacklevel=3,
+                stacklevel=4,
             )
 
         self._epoch = self._position = 0
@@ -122,25 +140,42 @@ class DataLoader:
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch that was handed out. Prefetched ones do not count."""
-        place = {"epoch": self._epoch, "position": self._position, "seed": self._seed}
+        seed = self._current_seed()
+        place = {"epoch": self._epoch, "position": self._position, "seed": seed.value, "seeded_in": seed.first_epoch}
         return {"version": _STATE_VERSION, **place, "division": self._division()}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        if state_dict.get("version") != _STATE_VERSION or state_dict.keys() != self.state_dict().keys():
-            raise ValueError(f"DataLoader: got {dict(state_dict)}, expected a loader's state of version 1")
+        if state_dict.get("version") == 1:
+            state_dict = {**state_dict, "version": 2, "seeded_in": None}
+        if state_dict.get("version") != _STATE_VERSION or state_dict.keys() != _STATE_KEYS:
+            raise ValueError(f"DataLoader: got {dict(state_dict)}, expected a loader's state of version 1 or 2")
         epoch, position, seed = (_whole(key, state_dict[key], 0) for key in ("epoch", "position", "seed"))
         if position and state_dict["division"] != self._division():
             raise ValueError(
                 f"DataLoader: the state is from the middle of an epoch with {state_dict['division']}, but this loader "
                 f"has {self._division()}. Resume as before, or from a checkpoint saved between epochs"
             )
-        self._seed = seed
+        first_epoch = state_dict["seeded_in"]
+        self._seed.load(seed, None if first_epoch is None else _whole("seeded_in", first_epoch, 0))
         self._move_to(epoch, position)
+
+    def _current_seed(self) -> LoaderSeed:
+        if not self._position and self._current is None:
+            self._seed.renew(self._epoch, self._shard()[1] > 1)
+        return self._seed
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if isinstance(state["_seed"], int):  # as version 0.1 pickled it
+            self._seed = LoaderSeed(state["_seed"], None)
 
     def _division(self) -> dict[str, Any]:
         """What a position depends on."""
         size = {"workers": self.num_workers} if is_stream(self.dataset) else {"samples": len(self.dataset)}
         return {**size, "batch_size": self.batch_size, "shuffle": self._shuffle, "world_size": self._shard()[1]}
+
+    def _collate_function(self) -> Callable[[Any], Any] | None:
+        return self._collate
 
     def _shard(self) -> tuple[int, int]:
         return self._given_shard or membership.rank_and_size()
@@ -150,7 +185,7 @@ class DataLoader:
         return count // ranks if self.drop_last else -(-count // ranks)
 
     def _plan(self) -> Plan:
-        seed = f"{self._seed} {self._epoch} {self._shard()[0]}"
+        seed = " ".join(map(str, [*self._current_seed().for_epoch(self._epoch), self._shard()[0]]))
         if is_stream(self.dataset):
             return Plan(seed, None)
         if self.batch_sampler is not None:
@@ -164,10 +199,13 @@ class DataLoader:
     def _order(self) -> Any:
         if self.sampler is not None:
             return list(itertools.islice(self.sampler, len(self.sampler)))  # type: ignore[arg-type]
+        return self._own_order()
+
+    def _own_order(self) -> Any:
         order = np.arange(len(self.dataset))
         if self._shuffle:
             # NumPy keeps a bit generator's output the same in every release, but not its shuffle.
-            order = np.random.PCG64([self._seed, self._epoch]).random_raw(len(order)).argsort(kind="stable")
+            order = np.random.PCG64(self._seed.for_epoch(self._epoch)).random_raw(len(order)).argsort(kind="stable")
         rank, ranks = self._shard()
         return np.resize(order, self._samples_per_rank() * ranks)[rank::ranks]
 
@@ -203,12 +241,19 @@ def _close_all(crews: list[Crew]) -> None:
         crews.pop().close()
 
 
-def _to_tensors(backend: Backend, batch: Any) -> Any:
-    leaves, structure = trees.flatten(batch)
+def _to_tensors(backend: Backend, moves_tensors: bool, batch: Any) -> Any:
     device = backends.device_of(backend)
-    leaves = [leaf.to(device) if isinstance(leaf, hs.Tensor) else as_array(leaf) for leaf in leaves]
-    leaves = [hs.tensor(_signed(leaf), device=device) if is_numeric(leaf) else leaf for leaf in leaves]
-    return trees.unflatten(structure, leaves)
+
+    def convert(leaf: Any) -> Any:
+        if isinstance(leaf, Kept):
+            return leaf.value
+        if isinstance(leaf, hs.Tensor):
+            return leaf.to(device) if moves_tensors else leaf
+        leaf = as_array(leaf)
+        return hs.tensor(_signed(leaf), device=device) if is_numeric(leaf) else leaf
+
+    leaves, structure = trees.flatten(batch)
+    return trees.unflatten(structure, map(convert, leaves))
 
 
 def _signed(values: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
@@ -249,8 +294,10 @@ class _Epoch:
         self._ended = False
         self._process = os.getpid()
 
-        recipe = Recipe(loader.dataset, loader._collate, loader.batch_size, loader.drop_last, bool(loader.batch_size))
-        convert = functools.partial(_to_tensors, loader._backend)
+        recipe = Recipe(
+            loader.dataset, loader._collate_function(), loader.batch_size, loader.drop_last, bool(loader.batch_size)
+        )
+        convert = functools.partial(_to_tensors, loader._backend, loader._moves_tensors)
         skipped = self.position if self._plan.batches is None else 0  # a stream can only be read again from its start
         if loader.num_workers:
             self._start_workers(recipe, convert, skipped)

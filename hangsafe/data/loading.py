@@ -12,7 +12,7 @@ import numpy as np
 
 from hangsafe.data import randomness
 from hangsafe.data.collate import default_collate
-from hangsafe.data.datasets import describe, whole_batch
+from hangsafe.data.datasets import IterableDataset, describe, whole_batch
 from hangsafe.engine import _add_note
 
 COLLATING = -1
@@ -39,7 +39,7 @@ def is_stream(dataset: Any) -> bool:
     torch_data = sys.modules.get("torch.utils.data")
     if torch_data is not None and isinstance(dataset, torch_data.IterableDataset):
         return True
-    return not hasattr(dataset, "__getitem__")
+    return isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__")
 
 
 class Plan(NamedTuple):

@@ -114,7 +114,9 @@ class MNIST(_InMemory):
         train: bool = True,
         transform: Transform | None = None,
         target_transform: Transform | None = None,
+        download: bool = False,
     ) -> None:
+        """`download` is accepted for torchvision's sake. Files that are missing are an error all the same."""
         part = "train" if _is_training("MNIST", train) else "t10k"
         image_path, label_path = _find_idx(root, f"{part}-images", 3), _find_idx(root, f"{part}-labels", 1)
         images, labels = read_idx(image_path), read_idx(label_path)
@@ -136,7 +138,7 @@ def _find_idx(root: Path, stem: str, rank: int) -> pathlib.Path:
             raise ValueError(f"{os.fspath(root)}: it holds both {found[0].parent} and {found[1].parent}: pass one")
         path = next(iter(found), None)
     if path is None:
-        raise FileNotFoundError(f"{os.fspath(root)}: found neither {names[0]} nor {names[1]}")
+        raise FileNotFoundError(f"{os.fspath(root)}: found neither {names[0]} nor {names[1]}. Nothing is downloaded")
     return path
 
 
@@ -152,7 +154,9 @@ class CIFAR10(_InMemory):
         train: bool = True,
         transform: Transform | None = None,
         target_transform: Transform | None = None,
+        download: bool = False,
     ) -> None:
+        """`download` is accepted for torchvision's sake. Files that are missing are an error all the same."""
         names = [f"data_batch_{number}" for number in range(1, 6)] if _is_training("CIFAR10", train) else ["test_batch"]
         batches = [_parse_cifar(source, data) for source, data in _cifar_files(root, names)]
         planes = np.concatenate([pixels for pixels, _ in batches]).reshape(-1, 3, 32, 32)

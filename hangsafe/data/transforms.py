@@ -31,6 +31,7 @@ __all__ = [
     "RandomResizedCrop",
     "RandomHorizontalFlip",
     "Normalize",
+    "ToTensor",
 ]
 
 Size = int | Sequence[int]
@@ -47,7 +48,7 @@ if not TYPE_CHECKING:  # a type checker would take every name for valid
 
     def __getattr__(name: str) -> Any:
         advice = "use torchvision's, or any function, in a data set"
-        if name in ("ToTensor", "PILToTensor", "ToImage", "ToDtype"):
+        if name in ("PILToTensor", "ToImage", "ToDtype"):
             advice = "leave it out, because the loader makes tensors of images and Normalize divides bytes by 255"
         raise AttributeError(f"hs.data.transforms has no {name!r}: {advice}")
 
@@ -292,8 +293,21 @@ class RandomHorizontalFlip(_Geometric):
         return image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if choice else image
 
 
+class ToTensor:
+    """An image or an (H, W, C) array as a (C, H, W) tensor, with bytes divided by 255."""
+
+    def __call__(self, image: Any, mask: Any = None) -> Any:
+        if not isinstance(image, (Image.Image, np.ndarray)):
+            raise TypeError(f"ToTensor: got {type_name(image)}, expected a Pillow image or an array")
+        values = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+        if values.dtype in (np.uint8, np.bool_):
+            values = values.astype(np.float32) / (255 if values.dtype == np.uint8 else 1)
+        result = hs.tensor(np.ascontiguousarray(values))
+        return result if mask is None else (result, mask)
+
+
 class Normalize:
-    """(x - mean) / std for each channel, in float32. Bytes are divided by 255 first, so there is no ToTensor."""
+    """(x - mean) / std for each channel, in float32. Bytes are divided by 255 first, so it needs no ToTensor."""
 
     @keywords
     def __init__(self, mean: float | Sequence[float], std: float | Sequence[float]) -> None:

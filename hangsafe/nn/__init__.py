@@ -2,6 +2,9 @@
 
 # ruff: noqa: F401
 
+from typing import TYPE_CHECKING
+
+from hangsafe._base import missing
 from hangsafe.nn import functional, init, parallel, utils
 from hangsafe.nn.activations import (
     CELU,
@@ -127,3 +130,11 @@ from hangsafe.nn.pooling import (
 )
 
 __all__ = ["functional", "init", "parallel", "utils", *(name for name in dir() if name[0].isupper())]
+
+# Model files name these in `isinstance` tests, and in classes that a given model may never build.
+RNN, LSTM, GRU, RNNCell, LSTMCell, GRUCell, RNNBase = (
+    missing.refusing(f"nn.{name}") for name in "RNN LSTM GRU RNNCell LSTMCell GRUCell RNNBase".split()
+)
+
+if not TYPE_CHECKING:  # so that a type checker still reports unknown names
+    __getattr__ = missing.getattr_for(__name__)

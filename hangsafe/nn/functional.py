@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from hangsafe._base import missing
 from hangsafe._tensor.ops.registry import PLACES
 
 if TYPE_CHECKING:
@@ -9,3 +10,6 @@ if TYPE_CHECKING:
 else:
     __all__ = sorted(PLACES["F"])
     globals().update(PLACES["F"])
+
+if not TYPE_CHECKING:  # so that a type checker still reports unknown names
+    __getattr__ = missing.getattr_for(__name__)

@@ -25,6 +25,8 @@ __all__ = [
     "kaiming_uniform_",
     "kaiming_normal_",
     "orthogonal_",
+    "eye_",
+    "dirac_",
 ]
 
 _GAINS = {
@@ -119,6 +121,39 @@ def orthogonal_(tensor: Tensor, gain: float = 1.0) -> Tensor:
     q, r = np.linalg.qr(draws)
     q *= gain * np.sign(np.diag(r))  # the signs that QR picks are not evenly spread
     return _fill(tensor, hs.tensor((q.T if rows < columns else q).reshape(tensor.shape)))
+
+
+def eye_(tensor: Tensor) -> Tensor:
+    if tensor.ndim != 2:
+        raise ValueError(f"eye_: got shape {tuple(tensor.shape)}, expected 2 dimensions")
+    return _fill(tensor, hs.tensor(np.eye(tensor.shape[0], tensor.shape[1])))
+
+
+@keywords
+def dirac_(tensor: Tensor, groups: int = 1) -> Tensor:
+    """A convolution's weight that passes each channel through."""
+    if tensor.ndim < 3 or tensor.shape[0] % groups:
+        raise ValueError(f"dirac_: got shape {tuple(tensor.shape)}, expected a convolution's for {groups} groups")
+    values, (outputs, inputs, *kernel) = np.zeros(tensor.shape), tensor.shape
+    middle: Any = (..., *(size // 2 for size in kernel))
+    values[middle] = np.tile(np.eye(outputs // groups, inputs), (groups, 1))
+    return _fill(tensor, hs.tensor(values))
+
+
+# PyTorch's earlier and private names, which model files use.
+constant, uniform, normal, orthogonal, eye = constant_, uniform_, normal_, orthogonal_, eye_
+xavier_uniform, xavier_normal = xavier_uniform_, xavier_normal_
+kaiming_uniform, kaiming_normal = kaiming_uniform_, kaiming_normal_
+_no_grad_trunc_normal_, _no_grad_normal_, _no_grad_uniform_ = trunc_normal_, normal_, uniform_
+
+
+def _calculate_fan_in_and_fan_out(tensor: Tensor) -> tuple[int, int]:
+    return _fans("_calculate_fan_in_and_fan_out", tensor)
+
+
+def _calculate_correct_fan(tensor: Tensor, mode: str) -> int:
+    option("kaiming initialisation", "mode", mode.lower(), ("fan_in", "fan_out"))
+    return _calculate_fan_in_and_fan_out(tensor)[mode.lower() == "fan_out"]
 
 
 def _like(caller: str, tensor: Tensor) -> dict[str, Any]:

@@ -355,7 +355,7 @@ class Module:
         return self._apply(lambda tensor: converted[tensor] if tensor in converted else convert(tensor))
 
     def type(self: M, dst_type: Any) -> M:
-        return self._apply(lambda tensor: tensor.to(dst_type))
+        return self._apply(lambda tensor: tensor.type(dst_type))
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
         """Does nothing, as `hs.compile` does."""

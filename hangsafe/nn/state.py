@@ -44,7 +44,13 @@ def load(root: Any, state: Mapping[str, Any], strict: bool, assign: bool, is_pla
         own = {**metadata.get(prefix[:-1], {}), "assign_to_params_buffers": assign}
         if is_plain:
             own[_LATER] = writes
-        module._load_from_state_dict(entries, prefix, own, True, *keys, faults)
+        try:
+            module._load_from_state_dict(entries, prefix, own, True, *keys, faults)
+        except ValueError:
+            if "version" in own:
+                raise
+            # Some modules refuse a state with no version, which a dict of arrays or a published file never has.
+            module._load_from_state_dict(entries, prefix, {**own, "version": module._version}, True, *keys, faults)
         for name, child in module._modules.items():
             if child is not None:
                 start = f"{prefix}{name}."

@@ -1,4 +1,7 @@
-"""Optimizers whose whole step is one call of the back end, with the options on the device."""
+"""Optimizers whose options are on the device, so that a captured step follows them and can be skipped there.
+
+SGD and Adam are one call of the back end. Other rules are a formula of tensor ops, run for each parameter.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +23,8 @@ _ROW = 8  # options per group, as `Backend.optimize` reads them
 
 
 class FusedOptimizer(Optimizer, fused=True):
-    _rule: ClassVar[Literal["sgd", "adam"]]
+    _rule: ClassVar[Literal["sgd", "adam"] | None] = None
+    _optional_state: ClassVar[tuple[str, ...]] = ()  # what only some options need
     _state_names: ClassVar[tuple[str, ...]]  # what is kept for each element of a parameter
     _skip: Array | None = None  # a loss scaler's overflow flag, while the scaler is calling `step`
 
@@ -36,6 +40,13 @@ class FusedOptimizer(Optimizer, fused=True):
 
     def _names_in_use(self, group: Mapping[str, Any]) -> tuple[str, ...]:
         return self._state_names
+
+    def _has_kernel(self, group: Mapping[str, Any]) -> bool:
+        return self._rule is not None
+
+    def _formula(self, p: Tensor, g: Tensor, step: Tensor, row: Sequence[Tensor], state: dict[str, Tensor]) -> Tensor:
+        """The new parameter. It replaces the entries of `state`, and `step` counts from 1."""
+        raise NotImplementedError
 
     @property
     def _state_in_use(self) -> object:
@@ -67,11 +78,27 @@ class FusedOptimizer(Optimizer, fused=True):
                 options = self._options[backend] = backend.empty((len(self.param_groups), _ROW), dtypes.float64)
                 self._revision += 1
             backend.mirror(self._read_options, options)
-            backend.optimize(self._rule, updates, options, self._skip)
+            has_kernel = [self._has_kernel(group) for group in self.param_groups]
+            if self._rule is not None and (fused := [each for each in updates if has_kernel[each.group]]):
+                backend.optimize(self._rule, fused, options, self._skip)
+            if not all(has_kernel):
+                self._apply_formula([each for each in updates if not has_kernel[each.group]], options)
         # Declared once the state exists, so that the next call finds it as this one left it.
         capturing.depends_on(self, "_structure", "_state_in_use")
         capturing.repeat(runtime.count_step)
         return loss
+
+    @hs.no_grad()
+    def _apply_formula(self, updates: Sequence[Update], options: Array) -> None:
+        rows = [row.unbind() for row in Tensor(options)]
+        skips = None if self._skip is None else Tensor(self._skip) != 0
+        for update in updates:
+            parameter, steps = Tensor(update.parameter), Tensor(update.step)
+            old = dict(zip(self._names_in_use(self.param_groups[update.group]), map(Tensor, update.state), strict=True))
+            dtype, new, step = dtypes.working(parameter.dtype), dict(old), steps + 1
+            value = self._formula(parameter.to(dtype), Tensor(update.gradient).to(dtype), step, rows[update.group], new)
+            for target, result in [(parameter, value), (steps, step), *((old[name], new[name]) for name in old)]:
+                target.copy_(result if skips is None else hs.where(skips, target, result))
 
     def _read_options(self) -> list[float]:
         values: list[float] = []
@@ -84,6 +111,9 @@ class FusedOptimizer(Optimizer, fused=True):
         state, like = self.state[parameter], parameter._array
         if "step" not in state or (names and names[0] not in state):
             state.update(self._fresh_state(like, names))
+            self._revision += 1
+        elif len(names) > len(self._state_names) and not state.keys() >= set(names):
+            state.update({**self._fresh_state(like, names), **state})
             self._revision += 1
         arrays = tuple([state[name]._array for name in names])
         steps = state["step"]._array
@@ -107,7 +137,7 @@ class FusedOptimizer(Optimizer, fused=True):
     def _read_state(self, parameter: Tensor, values: Mapping[str, Any]) -> dict[str, Any]:
         values = {key: value for key, value in values.items() if value is not None}
         expected = {"step", *self._state_names}
-        if values.keys() - {"step"} and values.keys() != expected:
+        if values.keys() - {"step"} and values.keys() - set(self._optional_state) != expected:
             raise ValueError(f"got the state {sorted(values)}, expected {sorted(expected)}")
         state = {}
         for key, value in values.items():

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import difflib
 import math
-import operator
 from collections.abc import Callable, Iterable, Mapping
 from numbers import Real
 from typing import Any
@@ -29,14 +28,14 @@ def _is_flag(value: Any) -> bool:
 SIZE: Check = (_is_size, "a finite number that is 0 or more")
 FLAG: Check = (_is_flag, "True or False")
 BETAS: Check = (_are_betas, "two numbers that are 0 or more and under 1")
-UNSUPPORTED: Check = (operator.not_, "False, as hangsafe does not support it")
 
 
 class ParamGroup(dict[str, Any]):
     """A dict of "params" and their options. Keys of the user's own, such as "initial_lr" or "name", are kept."""
 
     def __init__(self, owner: str, checks: Mapping[str, Check], values: Mapping[str, Any]) -> None:
-        self._owner, self._checks = owner, checks
+        # Version 0.1 pickled a check that refused amsgrad.
+        self._owner, self._checks = owner, {**checks, "amsgrad": FLAG} if "amsgrad" in checks else checks
         for key, value in values.items():
             self._check(key, value)
         super().__init__(values)

@@ -22,6 +22,7 @@ from hangsafe.optim.group import Check, ParamGroup
 
 Params = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
 _MEMBERS = ("params", "param_names")  # the keys of a group that are not options
+required = "required"  # the default of an option that has none, in optimizers that were written for PyTorch
 
 
 class Optimizer:
@@ -51,6 +52,9 @@ class Optimizer:
             items = [{"params": params if isinstance(params, (set, frozenset)) else items}]  # a set is refused below
         for group in items:
             self.add_param_group(group)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         raise NotImplementedError(f"{type(self).__name__} does not define step()")

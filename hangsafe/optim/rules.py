@@ -11,10 +11,14 @@ from typing import Any, ClassVar
 from hangsafe._base.checks import keywords
 from hangsafe._tensor.tensor import Tensor
 from hangsafe.optim.fused import FusedOptimizer
-from hangsafe.optim.group import BETAS, FLAG, SIZE, UNSUPPORTED, Check
+from hangsafe.optim.group import BETAS, FLAG, SIZE, Check
 from hangsafe.optim.optimizer import Params
 
-_COMMON = {"lr": SIZE, "weight_decay": SIZE, "maximize": FLAG}
+COMMON = {"lr": SIZE, "weight_decay": SIZE, "maximize": FLAG}
+
+
+def descent(p: Tensor, g: Tensor, weight_decay: Tensor, maximize: Tensor) -> Tensor:
+    return g * (1 - 2 * maximize) + p * weight_decay
 
 
 class SGD(FusedOptimizer):
@@ -22,7 +26,7 @@ class SGD(FusedOptimizer):
 
     _rule = "sgd"
     _state_names = ("momentum_buffer",)
-    _checks: ClassVar[Mapping[str, Check]] = {**_COMMON, "momentum": SIZE, "dampening": SIZE, "nesterov": FLAG}
+    _checks: ClassVar[Mapping[str, Check]] = {**COMMON, "momentum": SIZE, "dampening": SIZE, "nesterov": FLAG}
 
     @keywords
     def __init__(
@@ -73,11 +77,12 @@ class Adam(FusedOptimizer):
 
     _rule = "adam"
     _state_names = ("exp_avg", "exp_avg_sq")
+    _optional_state = ("max_exp_avg_sq",)
     _checks: ClassVar[Mapping[str, Check]] = {
-        **_COMMON,
+        **COMMON,
         "betas": BETAS,
         "eps": SIZE,
-        "amsgrad": UNSUPPORTED,
+        "amsgrad": FLAG,
         "decoupled_weight_decay": FLAG,
     }
 
@@ -111,6 +116,21 @@ class Adam(FusedOptimizer):
     def _row(self, group: Mapping[str, Any]) -> Sequence[float]:
         common = group["lr"], group["weight_decay"], group["maximize"]
         return (*common, *group["betas"], group["eps"], group["decoupled_weight_decay"])
+
+    def _names_in_use(self, group: Mapping[str, Any]) -> tuple[str, ...]:
+        return self._state_names + self._optional_state if group["amsgrad"] else self._state_names
+
+    def _has_kernel(self, group: Mapping[str, Any]) -> bool:
+        return not group["amsgrad"]
+
+    def _formula(self, p: Tensor, g: Tensor, step: Tensor, row: Sequence[Tensor], state: dict[str, Tensor]) -> Tensor:
+        lr, decay, maximize, beta1, beta2, eps, decoupled, *_ = row
+        g = descent(p, g, decay * (1 - decoupled), maximize)
+        mean = state["exp_avg"] = state["exp_avg"] * beta1 + g * (1 - beta1)
+        square = state["exp_avg_sq"] = state["exp_avg_sq"] * beta2 + g * g * (1 - beta2)
+        most = state["max_exp_avg_sq"] = state["max_exp_avg_sq"].maximum(square)
+        change = mean / ((most / (1 - beta2**step)).sqrt() + eps) * (lr / (1 - beta1**step))
+        return p * (1 - lr * decay * decoupled) - change
 
 
 class AdamW(Adam):

@@ -1,5 +1,11 @@
 """Helpers around a model, under PyTorch's names."""
 
-from hangsafe.utils import checkpoint, hooks
+from typing import TYPE_CHECKING
 
-__all__ = ["checkpoint", "hooks"]
+from hangsafe._base import missing
+from hangsafe.utils import checkpoint, data, hooks
+
+__all__ = ["checkpoint", "data", "hooks"]
+
+if not TYPE_CHECKING:  # so that a type checker still reports unknown names
+    __getattr__ = missing.getattr_for(__name__)

@@ -42,7 +42,7 @@ def epoch_of(loader):
 
 def test_the_order_depends_on_the_seed_and_the_epoch_alone():
     def epochs(**options):
-        loader = DataLoader(range(23), 4, shuffle=True, **options)
+        loader = DataLoader(range(23), 4, shuffle=True, **{"seed": 0, **options})
         return epoch_of(loader), epoch_of(loader)
 
     first, second = epochs()
@@ -141,7 +141,7 @@ def test_resuming_repeats_the_random_choices_with_any_number_of_workers():
 
 
 def test_leaving_an_epoch_early_starts_the_next():
-    loader, undisturbed = (DataLoader(range(50), 5, shuffle=True, num_workers=workers) for workers in (2, 0))
+    loader, undisturbed = (DataLoader(range(50), 5, shuffle=True, seed=0, num_workers=workers) for workers in (2, 0))
     for _ in range(3):
         assert next(iter(loader)).tolist() == epoch_of(undisturbed)[0]
     assert not [thread for thread in threading.enumerate() if thread.name == "loader-prefetch"]

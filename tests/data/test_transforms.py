@@ -102,8 +102,8 @@ def test_a_mean_on_the_scale_of_bytes_is_not_applied_to_bytes_that_were_divided(
 
 
 def test_bad_arguments():
-    with pytest.raises(AttributeError, match="'ToTensor': leave it out"):
-        T.ToTensor()
+    with pytest.raises(AttributeError, match="'ToImage': leave it out"):
+        T.ToImage()
     with pytest.raises(TypeError, match=r"expected RandomHorizontalFlip\(\.\.\.\)"):
         T.Compose([T.RandomHorizontalFlip])
     with pytest.raises(TypeError, match="Did you mean 'padding'"):

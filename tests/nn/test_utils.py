@@ -6,8 +6,9 @@ import torch
 
 import hangsafe as hs
 from hangsafe import nn
+from tests.idioms import as_in_pytorch
 from tests.nn.guards import record
-from tests.nn.pairs import assert_close
+from tests.nn.pairs import assert_close, assert_same_state, pair
 
 
 def with_gradients(devices):
@@ -53,3 +54,33 @@ def test_no_gradients_and_infinite_ones(device):
     with pytest.raises(RuntimeError, match="is inf"):
         nn.utils.clip_grad_norm_(parameter, 1.0, error_if_nonfinite=True)
     assert parameter.grad.tolist() == [1.0, math.inf]
+
+
+@pytest.mark.parametrize("layer", ["Conv2d", "ConvTranspose2d"])
+@pytest.mark.parametrize("newer", [False, True])
+@pytest.mark.parametrize("kind", ["weight_norm", "spectral_norm"])
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_normalised_weights_match_pytorch(device, kind, newer, layer):
+    ours, theirs = pair(
+        lambda nn: getattr(nn.utils.parametrizations if newer else nn.utils, kind)(getattr(nn, layer)(2, 3, 2)), device
+    )
+    values = np.random.default_rng(0).standard_normal((2, 2, 3, 3))
+    for m, module, where in ((hs, ours, device), (torch, theirs, "cpu")):
+        x = m.tensor(values, device=where)
+        (module(x).square().sum() + module(x).sum()).backward()
+    assert_same_state(ours, theirs)
+    for our, their in zip(ours.parameters(), theirs.parameters(), strict=True):
+        assert_close(our.grad, their.grad)
+    for m, module in ((hs, ours.eval()), (torch, theirs.eval())):
+        utils = m.nn.utils
+        (utils.parametrize.remove_parametrizations if newer else getattr(utils, f"remove_{kind}"))(module, "weight")
+    assert_same_state(ours, theirs)
+
+
+@as_in_pytorch
+def test_vectors_padding_and_identities(T):
+    layer = T.nn.Conv2d(2, 4, (1, 3), groups=2)
+    T.nn.utils.vector_to_parameters(T.arange(16.0), layer.parameters())
+    vector = T.nn.utils.parameters_to_vector(layer.parameters()).clone()
+    padded = T.nn.utils.rnn.pad_sequence([T.ones(2), T.ones(1)], True, -1)
+    return vector, padded, T.nn.init.dirac_(layer.weight, 2), T.nn.init.eye_(T.empty(2, 3))

@@ -19,6 +19,11 @@ RULES = [
     ("Adam", {}),
     ("Adam", {"lr": 0.1, "betas": (0.7, 0.9), "eps": 0.01, "weight_decay": 0.1, "maximize": True}),
     ("AdamW", {"lr": 0.1}),
+    ("AdamW", {"lr": 0.1, "betas": (0.5, 0.5), "amsgrad": True}),
+    ("RMSprop", {}),
+    ("RMSprop", {"alpha": 0.8, "momentum": 0.9, "centered": True, "weight_decay": 0.1, "maximize": True}),
+    ("Adadelta", {"rho": 0.8, "weight_decay": 0.1}),
+    ("Adagrad", {"lr_decay": 0.1, "initial_accumulator_value": 0.5}),
 ]
 
 
@@ -84,7 +89,7 @@ def test_training_resumes_from_a_state_dict(libraries, name, options, device):
         (lambda saved: saved["state"][1].update(exp_avg=np.ones(3)), r"parameter 1.*\(3,\), expected \(7,\)"),
         (lambda saved: saved["state"][1].pop("exp_avg"), "parameter 1: got the state"),
         (lambda saved: saved["state"].update({9: {}}), "parameter 9"),
-        (lambda saved: saved["param_groups"][1].update(amsgrad=True), "amsgrad"),
+        (lambda saved: saved["param_groups"][1].update(amsgrad="yes"), "amsgrad"),
         (lambda saved: saved.pop("state"), "expected a dict with"),
     ],
 )

@@ -1,5 +1,6 @@
 import os
 import random
+import shutil
 import threading
 
 import numpy as np
@@ -216,3 +217,46 @@ def test_ranks_shard_the_data_and_resume_their_own_random_state(tmp_path):
 def test_a_state_dict_is_refused_as_a_part(tmp_path, name):
     with pytest.raises(TypeError, match=f"{name} is a state dict"):
         hs.Checkpoints(tmp_path, **{name: parts_for()[name].state_dict()})
+
+
+@pytest.mark.parametrize(("ending", "status"), [("", 1), ("try:\n    saved.wait()\nexcept ValueError:\n    pass", 0)])
+def test_a_failed_last_save_fails_the_job_unless_it_was_told(tmp_path, ending, status):
+    source = "import atexit, os, hangsafe as hs\natexit.register(print, 'cleaned up')\n"
+    source += "saved = hs.Checkpoints('saved', notes={})\nsaved.save(1)\n"
+    source += "os.mkdir('saved/step-000000002.safetensors')\nsaved.save(2)\n"
+    job = jobs.run(tmp_path, source + ending)
+    assert (job.returncode, job.stdout) == (status, "cleaned up\n")
+    assert ("step-000000002.safetensors could not be written" in job.stderr) == bool(status)
+
+
+def test_a_second_writer_is_refused_while_the_first_lives(tmp_path):
+    source = "import sys, hangsafe as hs\nsaved = hs.Checkpoints('saved', notes={})\n"
+    source += "saved.save(1)\nsaved.wait()\nprint('saved')\nsys.stdin.read()"
+    second = hs.Checkpoints(tmp_path / "saved", notes={})
+    with jobs.Job(tmp_path, source) as job:
+        job.wait_for("saved")
+        assert second.resume() == 1
+        with pytest.raises(FileExistsError, match="another process is saving"):
+            second.save(2)
+    second.save(2)
+    second.wait()
+    shutil.copy(second.latest(), tmp_path / "saved/step-000000003.safetensors")  # as from another host
+    with pytest.raises(FileExistsError, match="which this job did not write"):
+        second.save(4)
+
+
+def test_a_run_of_version_0_1_keeps_the_order_of_its_loaders(tmp_path):
+    def order(**seed):
+        return next(iter(hs.data.DataLoader(range(50), 50, True, **seed))).tolist()
+
+    checkpoints = hs.Checkpoints(tmp_path, notes={})
+    checkpoints.save(1)
+    checkpoints.wait()
+    expected = order()
+    checkpoints.resume()
+    assert order() == expected != order(seed=0)
+    state = hs.load(checkpoints.latest())
+    del state["_checkpoint"]["random"]["loaders"]
+    hs.save(state, checkpoints.latest())
+    checkpoints.resume()
+    assert order() == order() == order(seed=0)

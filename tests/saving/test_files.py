@@ -103,3 +103,32 @@ def test_a_pointer_in_place_of_the_weights_is_shown(tmp_path):
     (tmp_path / "file").write_text("version https://git-lfs.github.com/spec/v1")
     with pytest.raises(ValueError, match="git-lfs"):
         hs.load(tmp_path / "file")
+
+
+def test_saving_keeps_a_files_mode(tmp_path):
+    path = tmp_path / "private"
+    path.touch(0o600)
+    hs.save(hs.ones(2), path)
+    assert path.stat().st_mode & 0o777 == 0o600
+    assert hs.load(path, lambda tensor, where: tensor, weights_only=True).tolist() == [1, 1]
+
+
+def test_a_modules_version_is_saved(tmp_path):
+    seen = []
+
+    class Layer(hs.nn.Linear):
+        _version = 2
+
+        def _load_from_state_dict(self, state, prefix, metadata, *rest):
+            if metadata.get("version") is None:
+                seen.append(None)
+                raise ValueError("expected a version")
+            seen.append(metadata["version"])
+            super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+    model = hs.nn.Sequential(Layer(1, 1))
+    hs.save({"model": model.state_dict()}, tmp_path / "file")
+    Layer._version = 3
+    model.load_state_dict(hs.load(tmp_path / "file")["model"])
+    model.load_state_dict(dict(model.state_dict()))
+    assert seen == [2, None, 3]

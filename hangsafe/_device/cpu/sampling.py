@@ -13,7 +13,7 @@ from hangsafe._base import capturing
 from hangsafe._device import dtypes
 from hangsafe._device.array import Array
 from hangsafe._device.cpu.array import adopt, quiet, read_working
-from hangsafe._device.draws import repeatable
+from hangsafe._device.draws import from_generator, repeatable
 from hangsafe._device.dtypes import DType
 from hangsafe._device.interface import Backend
 from hangsafe._device.layout import Shape
@@ -37,6 +37,8 @@ os.register_at_fork(after_in_child=_state.renew_lock)  # its holder may not exis
 
 @repeatable
 def _next_draw() -> tuple[int, int]:
+    if (given := from_generator()) is not None:
+        return given
     with _state.lock:
         _state.draws += 1
         return _state.key, _state.draws - 1

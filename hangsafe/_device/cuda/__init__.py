@@ -10,11 +10,12 @@ if TYPE_CHECKING:
     from hangsafe._device.interface import Backend
 
 backends: dict[int, CudaBackend] = {}
+default_index = 0
 _creation = threading.Lock()
 
 
 def get_backend(index: int | None = None) -> Backend:
-    index = index or 0
+    index = default_index if index is None else index
     if index not in backends:
         from hangsafe import _native
         from hangsafe._device.cuda import driver

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from hangsafe import _native
 from hangsafe._base import settings
-from hangsafe._device import dtypes
+from hangsafe._device import dtypes, numerics
 from hangsafe._device.cuda import control, disk_cache, libraries
 from hangsafe._device.cuda.memory import OutOfMemoryError
 from hangsafe._device.cuda.stream import Lane, Queue, Stream
@@ -61,13 +61,13 @@ def data_type(dtype: DType) -> Any:
 
 def convolve(queue: Queue, problem: Problem, addresses: Addresses) -> bool:
     """False if cuDNN has no plan for it."""
-    plans = queue.backend.plans
-    if problem not in plans:
+    plans, key = queue.backend.plans, (problem, numerics.allow_tf32, numerics.deterministic)
+    if key not in plans:
         with _native.work("tuning a convolution"):
-            plans[problem] = _choose(queue, problem, addresses)
-        if plans[problem] is None:
+            plans[key] = _choose(queue, problem, addresses)
+        if plans[key] is None:
             runtime.warn(f"cuDNN has no plan for {problem} on {queue.gpu.name}, so a slow kernel does it")
-    plan = plans[problem]
+    plan = plans[key]
     if plan is not None:
         plan.run(queue, addresses)
     return plan is not None
@@ -98,8 +98,10 @@ def _build_graph(queue: Queue, problem: Problem) -> Any:
 
     notes = cudnn.numerical_note
     unwanted = [notes.DOWN_CONVERT_INPUTS, notes.REDUCED_PRECISION_REDUCTION, notes.FFT]
-    if problem.dtype is dtypes.float32 and not settings.current().tf32:
+    if problem.dtype is dtypes.float32 and not numerics.may_use_tf32():
         unwanted.append(notes.TENSOR_CORE)
+    if numerics.deterministic:
+        unwanted.append(notes.NONDETERMINISTIC)
     graph.deselect_numeric_notes(unwanted)
     graph.deselect_workspace_greater_than(_LARGEST_WORKSPACE)
     return graph
@@ -124,7 +126,8 @@ def _choose(queue: Queue, problem: Problem, addresses: Addresses) -> _Plan | Non
     except cudnn.cudnnGraphNotSupportedError:
         return None
     positions = list(range(graph.get_execution_plan_count()))
-    key = f"{queue.gpu.name} {cudnn.backend_version()} {cudnn.__version__} {options.tf32} {problem}"
+    key = f"{queue.gpu.name} {cudnn.backend_version()} {cudnn.__version__} {numerics.may_use_tf32()} {problem}"
+    key += " deterministic" * numerics.deterministic
     remembered = disk_cache.read("plans", key) if options.tuning else None
     if remembered:
         named = (at for at in positions if graph.get_plan_name_at_index(at).encode() == remembered)

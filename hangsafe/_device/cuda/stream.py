@@ -20,7 +20,7 @@ from hangsafe import _native
 from hangsafe._base import settings
 from hangsafe._device.cuda.array import CudaArray, CudaStorage
 from hangsafe._device.cuda.driver import CudaError, LaunchSize
-from hangsafe._device.draws import repeatable
+from hangsafe._device.draws import from_generator, repeatable
 from hangsafe._device.dtypes import DType
 from hangsafe._device.layout import Shape, row_major
 
@@ -122,7 +122,7 @@ class Queue(ABC):
 
     @repeatable
     def next_draw(self) -> Draw:
-        return Draw(None, *self.backend.generator.reserve(1))
+        return Draw(None, *(from_generator() or self.backend.generator.reserve(1)))
 
     def empty(self, shape: Shape, dtype: DType, strides: Shape | None = None) -> CudaArray:
         memory = self.allocate(math.prod(shape) * dtype.itemsize)

@@ -11,8 +11,6 @@ from hangsafe._device.array import Array
 from hangsafe._device.interface import Backend
 from hangsafe._tensor.tensor import Tensor
 
-__all__ = ["clip_grad_norm_", "clip_grad_value_"]
-
 
 @keywords
 def clip_grad_norm_(

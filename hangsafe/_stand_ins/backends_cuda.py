@@ -1,0 +1,11 @@
+"""`hs.backends.cuda`. Its switches allow less precision, and matrix products do not take that up."""
+
+from types import SimpleNamespace
+
+__path__: list[str] = []  # the CUDA back end's modules were once below it
+
+matmul = SimpleNamespace(allow_tf32=False, allow_fp16_reduced_precision_reduction=False)
+
+
+def is_built() -> bool:
+    return True
