@@ -78,7 +78,7 @@ def _unknown_name(op: str, function: Callable[..., Any], given: Mapping[str, Any
         is_common = function.__name__ != "__init__" and (
             (name in _NUMPY_SPELLINGS and _NUMPY_SPELLINGS[name] in valid and _NUMPY_SPELLINGS[name] not in given)
             or (name == "generator" and (value is None or hasattr(value, "_in_use")))
-            or (name == "out" and (value is None or hasattr(value, "_array")))
+            or (name == "out" and (value is None or isinstance(value, tuple) or hasattr(value, "_array")))
             or (name in ("layout", "pin_memory") and "device" in valid)
         )
         if not is_common:
@@ -97,9 +97,16 @@ def _common_keyword(function: Any, name: str, value: Any, args: tuple[Any, ...],
     result = function(*args, **kwargs)
     if name != "out" or value is None:
         return result
-    if getattr(result, "shape", None) != value.shape:
-        raise ValueError(f"{function.__name__}: got out of shape {value.shape}, expected that of its one result")
-    return value.copy_(result)
+    targets, parts = (each if isinstance(each, tuple) else (each,) for each in (value, result))
+    if len(targets) != len(parts):
+        raise ValueError(f"{function.__name__}: got {len(targets)} tensors as out, expected {len(parts)}")
+    for target, part in zip(targets, parts, strict=True):
+        if target.shape != part.shape:
+            raise ValueError(f"{function.__name__}: got out of shape {target.shape}, expected {part.shape}")
+        if part.is_floating_point() and not target.is_floating_point():
+            raise TypeError(f"{function.__name__}: got out of {target.dtype}, which cannot hold {part.dtype}")
+        target.copy_(part)
+    return value
 
 
 def _is_argument(value: object, arguments: Collection[object]) -> bool:

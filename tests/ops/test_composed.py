@@ -92,6 +92,22 @@ def test_results_of_no_fixed_shape(device):
     check(device, function, index((2, 9), 3), mask(9), dtypes=["int64"])
 
 
+def test_any_op_takes_out_and_numpys_keywords(device):
+    def function(m, x, y, places):
+        m.maximum(x, y, out=y)
+        m.max(y, axis=0, out=(x[0], places))
+        return m.cat([x, y], axis=1).sum(axis=0, keepdims=True)
+
+    check(device, function, (3, 4), (3, 4), index((4,), 1), dtypes=["float32"], grad=False)
+
+
+def test_a_result_is_new_even_where_nothing_moves(device):
+    def function(m, x):
+        return [each.zero_() for each in (m.F.pixel_shuffle(x, 1), m.F.pixel_unshuffle(x, 1), x.roll(0), x.cumsum(0))]
+
+    check(device, function, (1, 2, 3, 3), dtypes=["float32"], grad=False)
+
+
 def test_the_last_write_to_a_place_wins(device):
     def assign(m, x, at, y):
         x = x.clone()

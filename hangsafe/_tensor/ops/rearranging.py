@@ -13,7 +13,7 @@ from hangsafe._device.array import Array
 from hangsafe._device.layout import Shape
 from hangsafe._tensor.aliasing import note_view
 from hangsafe._tensor.graph import result
-from hangsafe._tensor.ops import arguments, creation, shapes
+from hangsafe._tensor.ops import arguments, convert, creation, shapes
 from hangsafe._tensor.ops.arguments import Dims
 from hangsafe._tensor.ops.registry import export
 from hangsafe._tensor.tensor import Tensor
@@ -269,6 +269,11 @@ def diag(input: Tensor, diagonal: int = 0) -> Tensor:
     return diag_embed(input, diagonal) if input.ndim == 1 else input.diagonal(diagonal).clone()
 
 
+def _copied(view: Tensor, *shape: int) -> Tensor:
+    """A `reshape` that never shares memory."""
+    return view.clone(memory_format=convert.contiguous_format).reshape(shape)
+
+
 @export("hs F")
 def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
     side = upscale_factor
@@ -276,7 +281,7 @@ def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
         raise ValueError(f"pixel_shuffle: got shape {input.shape}, expected (..., C * {side} * {side}, H, W)")
     *batch, channels, height, width = input.shape
     blocks = input.reshape(*batch, channels // side**2, side, side, height, width)
-    return movedim(blocks, (-4, -3), (-3, -1)).reshape(*batch, channels // side**2, height * side, width * side)
+    return _copied(movedim(blocks, (-4, -3), (-3, -1)), *batch, channels // side**2, height * side, width * side)
 
 
 @export("hs F")
@@ -286,11 +291,11 @@ def pixel_unshuffle(input: Tensor, downscale_factor: int) -> Tensor:
         raise ValueError(f"pixel_unshuffle: got shape {input.shape}, expected (..., C, H * {side}, W * {side})")
     *batch, channels, height, width = input.shape
     blocks = input.reshape(*batch, channels, height // side, side, width // side, side)
-    return movedim(blocks, (-3, -1), (-4, -3)).reshape(*batch, channels * side**2, height // side, width // side)
+    return _copied(movedim(blocks, (-3, -1), (-4, -3)), *batch, channels * side**2, height // side, width // side)
 
 
 @export("hs F")
 def channel_shuffle(input: Tensor, groups: int) -> Tensor:
     if input.ndim < 3 or groups < 1 or input.shape[1] % groups:
         raise ValueError(f"channel_shuffle: got shape {input.shape}, expected (N, C * {groups}, ...)")
-    return unflatten(input, 1, (groups, input.shape[1] // groups)).transpose(1, 2).reshape(input.shape)
+    return _copied(unflatten(input, 1, (groups, input.shape[1] // groups)).transpose(1, 2), *input.shape)
