@@ -102,7 +102,7 @@ POSITIONS = {
         lambda m, x: (x.cumsum(1), x.cumprod(0), x.prod(1), x.diff(), *x.cummax(1)),
         Input((3, 11), uniform(0.5, 1.5)),
     ),
-    "moments": (lambda m, x: (x.logsumexp((0, 2)), x.nanmean(1), *m.var_mean(x, 3), x[0, 0].trace()), IMAGES),
+    "moments": (lambda m, x: (x.logsumexp((0, 2)), x.nanmean(1), *m.var_mean(x, 3), x[0, 0].double().trace()), IMAGES),
 }
 EQUATIONS = {
     "bhid,bhjd->bhij": [(2, 3, 4, 5), (2, 3, 6, 5)],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
@@ -14,6 +15,7 @@ from hangsafe._device.cuda.stream import Queue
 from hangsafe._device.dtypes import DType
 from hangsafe._device.interface import Attention
 from hangsafe._device.layout import Shape
+from hangsafe._record import runtime
 
 if TYPE_CHECKING:
     from hangsafe._device.cuda.backend import CudaBackend
@@ -21,9 +23,8 @@ if TYPE_CHECKING:
 # Each new shape compiles a kernel, and generating text has a new one for each token. Training repeats its shapes.
 _FEWEST_SCORES_WITHOUT_GRADIENT = 1 << 24
 _LOWEST_BIAS = -3e4  # as good as -inf, which the running maximum of a row cannot start from
-_NAMES = ("q", "k", "v", "bias", "seed", "offset", "o", "stats", "dO", "dQ", "dK", "dV")  # cuDNN's own
-_UIDS = {name: uid for uid, name in enumerate(_NAMES, 1)}
-_GRADIENTS = {"dQ": "q", "dK": "k", "dV": "v"}
+_GRADIENTS = {"dQ": "q", "dK": "k", "dV": "v"}  # arrays go by cuDNN's names
+_warn_once = functools.cache(runtime.warn)
 
 Description = tuple[Shape, Shape, DType]  # shape, strides and type
 Plan = Callable[[Queue, Mapping[str, int]], None]  # takes each array's address
@@ -130,9 +131,10 @@ def build(queue: Queue, problem: Problem) -> Plan | None:
         compute_data_type=wide,
         handle=queue.library(cudnn_plans.open_handle),
     )
+    ids = {name: number for number, name in enumerate(arrays, 1)}
     made = list(_GRADIENTS) if is_backward else ["o", "stats"]
     given = {
-        name: graph.tensor(list(shape), list(strides), cudnn_plans.data_type(dtype), uid=_UIDS[name])
+        name: graph.tensor(list(shape), list(strides), cudnn_plans.data_type(dtype), uid=ids[name])
         for name, (shape, strides, dtype) in arrays.items()
         if name not in made
     }
@@ -144,20 +146,16 @@ def build(queue: Queue, problem: Problem) -> Plan | None:
         if name in arrays:
             shape, strides, dtype = arrays[name]
             tensor.set_output(True).set_dim(list(shape)).set_stride(list(strides))
-            tensor.set_data_type(cudnn_plans.data_type(dtype)).set_uid(_UIDS[name])
+            tensor.set_data_type(cudnn_plans.data_type(dtype)).set_uid(ids[name])
     try:
         graph.validate()
         graph.build_operation_graph()
         graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
-        graph.check_support()
-        graph.build_plans()
+        plans = cudnn_plans.build_plans(graph, list(range(graph.get_execution_plan_count())), 1)
     except cudnn.cudnnGraphNotSupportedError:
         return None
-    size, op = graph.get_workspace_size(), "attention backward" if is_backward else "attention"
-
-    def run(queue: Queue, addresses: Mapping[str, int]) -> None:
-        workspace, handle = queue.allocate(max(size, 1)), queue.library(cudnn_plans.open_handle)
-        with queue.library_call(op):
-            graph.execute({_UIDS[name]: address for name, address in addresses.items()}, workspace.ptr, handle)
-
-    return run
+    except RuntimeError as error:  # such as any backward, with the frontend 1.26 and a cuDNN before 9.22
+        _warn_once(f"cuDNN's frontend {cudnn.__version__} failed to plan attention, so a slower way does it: {error}")
+        return None
+    op = "attention backward" if is_backward else "attention"
+    return (lambda queue, addresses: plans[0].run(queue, [addresses[name] for name in arrays], op)) if plans else None

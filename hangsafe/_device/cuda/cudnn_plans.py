@@ -1,8 +1,9 @@
-"""cuDNN's convolution plans: built through its frontend, timed once, and remembered on disk."""
+"""cuDNN's plans, built through its frontend. A convolution's are timed once, and the best is remembered on disk."""
 
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 from hangsafe import _native
@@ -34,16 +35,17 @@ class Problem(NamedTuple):
     dtype: DType
 
 
-class _Plan(NamedTuple):
+class Plan(NamedTuple):
     graph: Any
     position: int
     workspace: int
 
-    def run(self, queue: Queue, addresses: Addresses) -> None:
+    def run(self, queue: Queue, addresses: Sequence[int], op: str = "conv2d") -> None:
+        """`addresses` are those of the graph's tensors, in the order of their ids, which count from 1."""
         workspace = queue.allocate(self.workspace) if self.workspace else None
-        buffers = {_IMAGE: addresses[0], _FILTER: addresses[1], _OUTPUT: addresses[2]}
+        buffers = dict(enumerate(addresses, 1))
         handle = queue.library(open_handle)
-        with queue.library_call("conv2d"):
+        with queue.library_call(op):
             self.graph.execute_plan_at_index(buffers, workspace.ptr if workspace else 0, self.position, handle)
 
 
@@ -107,19 +109,19 @@ def _build_graph(queue: Queue, problem: Problem) -> Any:
     return graph
 
 
-def _build_plans(graph: Any, positions: list[int], most: int) -> list[_Plan]:
-    plans: list[_Plan] = []
+def build_plans(graph: Any, positions: list[int], most: int) -> list[Plan]:
+    plans: list[Plan] = []
     for position in positions:
         # The heuristics also list plans that turn out not to support the problem.
         with contextlib.suppress(RuntimeError, libraries.cudnn().cudnnGraphNotSupportedError):
             graph.build_plan_at_index(position)
-            plans.append(_Plan(graph, position, graph.get_workspace_size_plan_at_index(position)))
+            plans.append(Plan(graph, position, graph.get_workspace_size_plan_at_index(position)))
         if len(plans) == most:
             break
     return plans
 
 
-def _choose(queue: Queue, problem: Problem, addresses: Addresses) -> _Plan | None:
+def _choose(queue: Queue, problem: Problem, addresses: Addresses) -> Plan | None:
     cudnn, options = libraries.cudnn(), settings.current()
     try:
         graph = _build_graph(queue, problem)
@@ -131,11 +133,11 @@ def _choose(queue: Queue, problem: Problem, addresses: Addresses) -> _Plan | Non
     remembered = disk_cache.read("plans", key) if options.tuning else None
     if remembered:
         named = (at for at in positions if graph.get_plan_name_at_index(at).encode() == remembered)
-        if plans := _build_plans(graph, [next(named, 0)], 1):
+        if plans := build_plans(graph, [next(named, 0)], 1):
             return plans[0]
 
     may_time = options.tuning and isinstance(queue, Stream)
-    plans = _build_plans(graph, positions, _CANDIDATES if may_time else 1)
+    plans = build_plans(graph, positions, _CANDIDATES if may_time else 1)
     if len(plans) < 2:
         return plans[0] if plans else None
     best = _fastest(queue.outside, plans, addresses)
@@ -143,7 +145,7 @@ def _choose(queue: Queue, problem: Problem, addresses: Addresses) -> _Plan | Non
     return best
 
 
-def _fastest(stream: Stream, plans: list[_Plan], addresses: Addresses) -> _Plan:
+def _fastest(stream: Stream, plans: list[Plan], addresses: Addresses) -> Plan:
     """Runs the plans on the real arrays: each only overwrites the result."""
     gpu, handle, timed = stream.gpu, stream.lane.handle, []
     for plan in sorted(plans, key=lambda plan: -plan.workspace):  # so that one block of memory serves them all
