@@ -155,7 +155,10 @@ def build(queue: Queue, problem: Problem) -> Plan | None:
     except cudnn.cudnnGraphNotSupportedError:
         return None
     except RuntimeError as error:  # such as any backward, with the frontend 1.26 and a cuDNN before 9.22
-        _warn_once(f"cuDNN's frontend {cudnn.__version__} failed to plan attention, so a slower way does it: {error}")
+        _warn_once(
+            f"cuDNN's frontend {cudnn.__version__} failed to plan attention, so a slower way does it. "
+            f"It needs nvidia-cudnn-frontend 1.27 or 1.28. The frontend said: {error}"
+        )
         return None
     op = "attention backward" if is_backward else "attention"
     return (lambda queue, addresses: plans[0].run(queue, [addresses[name] for name in arrays], op)) if plans else None
