@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from hangsafe._base import missing
 from hangsafe._base.checks import keywords
@@ -30,7 +30,10 @@ __all__ = [
     "manual_seed_all",
     "device_count",
     "empty_cache",
+    "get_device_capability",
     "get_device_name",
+    "get_device_properties",
+    "mem_get_info",
     "is_available",
     "max_memory_reserved",
     "memory_allocated",
@@ -86,6 +89,30 @@ def _backend(device: Any) -> CudaBackend:
 
 def get_device_name(device: Any = None) -> str:
     return _backend(device).gpu.name
+
+
+def get_device_capability(device: Any = None) -> tuple[int, int]:
+    return divmod(_backend(device).gpu.architecture, 10)
+
+
+class _Properties(NamedTuple):
+    name: str
+    major: int
+    minor: int
+    total_memory: int
+    multi_processor_count: int
+
+
+def get_device_properties(device: Any = None) -> _Properties:
+    gpu = _backend(device).gpu
+    return _Properties(gpu.name, *get_device_capability(device), mem_get_info(device)[1], gpu.multiprocessors)
+
+
+def mem_get_info(device: Any = None) -> tuple[int, int]:
+    """The card's free and total bytes."""
+    gpu = _backend(device).gpu
+    gpu.activate()
+    return gpu.memory_info()
 
 
 def synchronize(device: Any = None) -> None:

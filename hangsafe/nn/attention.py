@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import enum
 import math
 from collections.abc import Callable
 from typing import Any
@@ -22,6 +24,13 @@ from hangsafe.nn.parameter import Parameter
 
 Mask = Tensor | None
 Activation = str | Callable[[Tensor], Tensor]
+
+SDPBackend = enum.Enum("SDPBackend", "MATH FLASH_ATTENTION EFFICIENT_ATTENTION CUDNN_ATTENTION OVERRIDEABLE", start=0)
+
+
+def sdpa_kernel(backends: Any, set_priority: bool = False) -> contextlib.AbstractContextManager[None]:
+    """Changes nothing: attention goes through cuDNN wherever cuDNN can compute it."""
+    return contextlib.nullcontext()
 
 
 class MultiheadAttention(Module):
