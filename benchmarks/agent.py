@@ -14,7 +14,7 @@ import subprocess
 import sys
 import tempfile
 
-from hangsafe._record.agent.launch import job_variables
+from hangsafe._base.injection import job_variables
 
 LOCK = """
 import threading, time, timeit

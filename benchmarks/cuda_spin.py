@@ -45,12 +45,12 @@ def measure(pid: int) -> None:
     process = Process.find(pid)
     assert process
     observed = Observed(process, stall_after=3)
-    thread = observed.thread(pid, time.monotonic())
+    thread = observed.thread(pid)
     spin = spins.Spin(observed, thread, time.monotonic())
     seen, began = [], time.process_time()
     for _ in range(SAMPLES):
         time.sleep(INTERVAL_S)
-        observed.sample(time.monotonic(), OpenFiles())
+        observed.read(time.monotonic(), OpenFiles())
         spin.check(time.monotonic())
         seen.append(thread.call.name or thread.call.kind)
     milliseconds = (time.process_time() - began) * 1000 / SAMPLES

@@ -13,13 +13,12 @@ from typing import Any
 
 from hangsafe import _native
 from hangsafe._diagnosis.describe import describe
+from hangsafe._diagnosis.facts import Seen
 from hangsafe._diagnosis.graph import Graph
 from hangsafe._diagnosis.hang import Hang
 from hangsafe._diagnosis.ranks.matching import link_ranks
 from hangsafe._diagnosis.report import Job, Report
 from hangsafe._diagnosis.text import brief
-from hangsafe_watchdog.evidence.ranks.later_waits import tie_to_collectives
-from hangsafe_watchdog.evidence.ranks.processes import Seen
 
 NOW_NS = 1000 * 10**9
 BEGAN_NS = NOW_NS - 5 * 10**9
@@ -71,7 +70,6 @@ def merge(ranks: list[Rank], unreachable: dict[str, set[int]] | None = None) -> 
         seen = Seen(rank.pid, graph.find(node["id"] for node in rank.nodes), rank.state, BEGAN_NS)
         members += seen.members(NOW_NS)
     worlds = link_ranks(graph, members, {"job.1": unreachable or {}})
-    tie_to_collectives(graph, members, worlds)
     for world in worlds.values():
         world.complete()
     return graph

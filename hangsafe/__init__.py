@@ -1,7 +1,8 @@
 """hangsafe: a GPU training runtime that says who is stuck, on what, and which line to read.
 
 Names load on first use, because the watchdog imports this package and must not pay for NumPy. A watched
-interpreter imports it as it starts, so it loads nothing of the standard library either.
+interpreter imports it as it starts, so it loads nothing of the standard library either. That is also before pytest
+could rewrite its asserts, which pytest would warn of without this word: PYTEST_DONT_REWRITE.
 """
 
 # ruff: noqa: F401

@@ -10,6 +10,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias, TypedDict, final, type_check_only
 
 agent: Any
+thresholds: Any
+"""The numbers in csrc/graph/thresholds.inc, by name."""
 FORMAT_VERSION: int
 WAIT_BUCKETS: tuple[float, ...]
 """Upper bounds of the wait histograms in seconds. One more bucket counts all longer waits."""
@@ -19,7 +21,7 @@ WAIT_BUCKETS: tuple[float, ...]
 _Site = tuple[str, int, str]
 """(file, line, function)"""
 
-_Verdict = Literal["deadlock", "stalled", "slow"]
+_Verdict = Literal["deadlock", "stalled", "slow", "behind"]
 
 @type_check_only
 class WaitData(TypedDict):
@@ -32,6 +34,11 @@ class WaitData(TypedDict):
     quiet_for: float  # Seconds without progress, as judged by the job's own watchdog thread.
     deadline_ns: int | None
     raisable: bool  # One of hangsafe's own waits, which can be made to raise DeadlockError.
+
+@type_check_only
+class PauseData(TypedDict):
+    again: bool  # The thread has paused there before, and made no progress since.
+    until_ns: int | None
 
 @type_check_only
 class StreamData(TypedDict):
@@ -58,18 +65,21 @@ class NodeData(TypedDict, total=False):
     idle: bool  # It waits for work, so its wait is never a stall.
     progress: int  # Any change is progress.
     activity: int  # The same, from outside evidence such as CPU use.
-    excuse: str  # "work", "sleep" or "terminal": as a root blocker it is slow, not stalled.
+    excuse: str  # "work", "sleep" or "terminal": a wait that leads here is slow, not stalled.
+    guessed: bool  # It comes from a search, so neither its appearance nor a change of its targets is progress.
     expected_for: float  # Seconds left of an `expect_wait`.
     # For reports.
     kind: str  # "thread", "var", "op", "pool", "stream", "lock", ...
     name: str
     detail: str  # An op's vars; a thread's `expect_wait` label or work span; else free-form.
-    state: str  # An op is "blocked", "queued", "running" or "awaiting-done"; a thread "worker".
+    # An op is "blocked", "queued", "running" or "awaiting-done"; a thread "worker", "timer" or "housekeeper".
+    state: str
     site: _Site | None  # Where an op was pushed, a node was made, or a thread waits or works.
     target_sites: list[_Site | None]  # For each target, where that holder took the node.
     since_ns: int
     tid: int  # A thread's OS id in its own PID namespace, only for matching /proc and py-spy.
     stream: StreamData | None
+    pause: PauseData | None  # Set by the agent on a thread that sleeps, or is in a call that may give up.
 
 @type_check_only
 class EventData(TypedDict):
@@ -163,6 +173,8 @@ class Reader:
         """
     def fail_wait(self, serial: int, message: str = "") -> None:
         """The mailbox: make that wait raise DeadlockError, if it is raisable and still going."""
+    def ask(self, seconds: float) -> None:
+        """Have the process's agent trace its loops and search for its waits' enders, for that long."""
     def stacks(self, timeout: float = 1.0) -> list[StackData] | None:
         """Ask the process's watchdog thread, which needs neither ptrace nor the GIL. None if it does not answer."""
     def close(self) -> None: ...
@@ -180,7 +192,9 @@ def solve(nodes: Sequence[NodeData]) -> Solution:
 class Judge:
     """The one definition of progress and of the verdicts. Use one for each job."""
 
-    def __init__(self, stall_after: float) -> None: ...
+    def __init__(self, stall_after: float, longest_gap: float = ...) -> None: ...
+    def quiet_for(self, thread: int) -> float:
+        """For how long a thread that was waiting in the last graph has seen no progress."""
     def observe(self, nodes: Sequence[NodeData], now: float | None = None) -> list[Finding]:
         """Take the job's present graph, and return every open incident.
 
@@ -371,6 +385,7 @@ def need_watchdog() -> None:
     """Start the thread if `lazy_watchdog` put it off. The engine, a stream and a raisable wait all do."""
 
 def on_deadlock(make_error: Callable[[Snapshot | None], BaseException], /) -> None: ...
+def allow_tracer(pid: int, /) -> None: ...
 def started() -> bool: ...
 def stop() -> None:
     """Stop the watchdog thread and mark the journal as exited."""

@@ -10,6 +10,10 @@ from pathlib import Path
 import pytest
 
 
+def pytest_addoption(parser):
+    parser.addoption("--record", action="store_true", help="run the programs of tests/verdicts, and save their facts")
+
+
 def pytest_configure(config):
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # BLAS threads spin, which slows small tests on a busy machine
     # A shell starts a background command with Ctrl-C ignored, which the tests' jobs would inherit.

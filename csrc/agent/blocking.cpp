@@ -2,7 +2,11 @@
 
 #include <pthread.h>
 
-#include "bindings/raw_frames.h"
+#include <list>
+#include <unordered_map>
+
+#include "agent/holders.h"
+#include "agent/turns.h"
 
 namespace hangsafe::agent {
 namespace {
@@ -13,19 +17,23 @@ constexpr double kLongestTimeout = 1e9;
 constexpr double kRetryWithin = 1;
 constexpr double kWorkShare = 0.01;  // Of a timed wait's length, spent computing before the next try.
 constexpr double kLeastWork = 0.001;
-constexpr double kFirstRefresh = 0.25;  // As FIRST_REFRESH_S in agent/enders.py.
+constexpr double kSliceForEachThread = 0.02;
 constexpr double kLongestIdleSlice = 0.25;
 
 PyObject* describer = nullptr;
-double refresh_every = 1;
+PyObject* surveyor = nullptr;
+double shortest_slice = 1;
+double attended_at = 0;
 
 struct Blocked {
   PyObject* object;
   RecordedWait* wait;
+  PyObject* find_edges;
   bool woken = false;
 };
 
-auto& all_blocked = *new std::vector<Blocked*>;
+auto& all_blocked = *new std::unordered_map<PyObject*, std::list<Blocked*>>;
+size_t blocked_count = 0;
 
 thread_local bool describing = false;
 thread_local double expired_at = -kRetryWithin;
@@ -48,7 +56,7 @@ const PyCodeObject* calling_code() {
 // A helper that is handed work at every step would otherwise be woken and described at every step.
 double first_slice() {
   const bool waits_for_work_again = idled_in && idled_in == calling_code();
-  return waits_for_work_again ? std::clamp(refresh_every / 2, kFirstSlice, kLongestIdleSlice) : kFirstSlice;
+  return waits_for_work_again ? std::clamp(shortest_slice, kFirstSlice, kLongestIdleSlice) : kFirstSlice;
 }
 
 bool is_finalizing() {
@@ -59,41 +67,22 @@ bool is_finalizing() {
 #endif
 }
 
-// Debuggers, profilers and coverage tools do not see the agent's code. Null if it raised, as a signal handler may.
-py::object call_unseen(PyObject* function, PyObject* first = nullptr, PyObject* second = nullptr) {
-  PyThreadState* state = PyThreadState_Get();
-  describing = true;
-#if PY_VERSION_HEX < 0x030b0000
-  ++state->tracing;
-#else
-  PyThreadState_EnterTracing(state);
-#endif
-  PyObject* result = PyObject_CallFunctionObjArgs(function, first, second, nullptr);
-#if PY_VERSION_HEX < 0x030b0000
-  --state->tracing;
-  state->cframe->use_tracing = !state->tracing && (state->c_tracefunc || state->c_profilefunc);
-#else
-  PyThreadState_LeaveTracing(state);
-#endif
-  describing = false;
-  // A wait near the recursion limit goes unrecorded.
-  if (!result && PyErr_ExceptionMatches(PyExc_RecursionError)) {
-    PyErr_Clear();
-    return py::none();
-  }
-  return py::reinterpret_steal<py::object>(result);
-}
-
 // Shows a described wait for as long as it lives.
 class Showing {
  public:
-  Showing(PyObject* object, py::handle wait) : blocked_{object, &wait.cast<RecordedWait&>()} {
+  Showing(PyObject* object, py::handle wait, PyObject* find_edges)
+      : blocked_{object, &wait.cast<RecordedWait&>(), find_edges} {
     blocked_.wait->enter();
-    all_blocked.push_back(&blocked_);
+    place_ = all_blocked[object].insert(all_blocked[object].end(), &blocked_);
+    ++blocked_count;
   }
   Showing(const Showing&) = delete;
   ~Showing() {
-    std::erase(all_blocked, &blocked_);
+    if (journal_ == journal::Journal::current()) {  // Else a signal handler has forked.
+      all_blocked[blocked_.object].erase(place_);
+      if (all_blocked[blocked_.object].empty()) all_blocked.erase(blocked_.object);
+      --blocked_count;
+    }
     blocked_.wait->exit();
   }
 
@@ -103,6 +92,9 @@ class Showing {
 
  private:
   Blocked blocked_;
+  std::list<Blocked*>::iterator place_;
+  const journal::Journal* journal_ = journal::Journal::current();
+  RunningGenerators generators_;
 };
 
 class SlowPath {
@@ -111,6 +103,17 @@ class SlowPath {
       : object_(object), timeout_(timeout), attempt_(attempt), began_(seconds_of(CLOCK_MONOTONIC)) {}
 
   Outcome run() {
+    if (timeout_ == kForever) return wait();
+    Pause pause(timeout_);
+    if (pause.raised()) return Outcome::raised;
+    if (pause.was_traced()) cpu_at_expiry = seconds_of(CLOCK_THREAD_CPUTIME_ID);
+    const Outcome outcome = wait();
+    if (outcome == Outcome::done) pause.answer();
+    return outcome;
+  }
+
+ private:
+  Outcome wait() {
     // A retry is recorded from its start, so that the tries read as one wait.
     const bool retry = timeout_ > kFirstSlice && began_ - expired_at < kRetryWithin;
     if (retry) {
@@ -128,7 +131,6 @@ class SlowPath {
     return *outcome;
   }
 
- private:
   double left() const { return std::max(began_ + timeout_ - seconds_of(CLOCK_MONOTONIC), 0.0); }
   bool is_over() const { return timeout_ != kForever && last_slice_; }
 
@@ -142,31 +144,29 @@ class SlowPath {
 
   // Nothing, if the wait was woken in vain and has to be described again.
   std::optional<Outcome> run_described() {
-    if (describing || is_finalizing() || !journal::Journal::current()) return slice(kForever);
+    if (!may_call_python()) return slice(kForever);
     const py::object timeout = timeout_ == kForever ? py::object(py::none()) : py::float_(left());
-    const py::object plan = bindings::parked_at_exit([&] { return call_unseen(describer, object_, timeout.ptr()); });
+    const py::object plan = call_unseen(describer, object_, timeout.ptr());
     if (!plan) return Outcome::raised;
     if (plan.is_none()) return PyErr_CheckSignals() ? Outcome::raised : slice(kForever);
 
-    PyObject* refresh = PyTuple_GET_ITEM(plan.ptr(), 1);
     std::optional<Showing> showing;
     try {
-      showing.emplace(object_, PyTuple_GET_ITEM(plan.ptr(), 0));
+      showing.emplace(object_, PyTuple_GET_ITEM(plan.ptr(), 0), PyTuple_GET_ITEM(plan.ptr(), 1));
     } catch (const std::exception&) {  // The lock's caller must not see the recorder fail.
       return slice(kForever);
     }
     idle_ = showing->is_idle();
-    for (double seconds = std::min(refresh_every, kFirstRefresh);; seconds = refresh_every) {
-      if (bindings::parked_at_exit(PyErr_CheckSignals)) return Outcome::raised;
-      const Outcome outcome = slice(seconds);
+    const double for_each_thread = ::gettid() == ::getpid() ? 0 : kSliceForEachThread;
+    while (true) {
+      if (bindings::parked_at_exit(PyErr_CheckSignals) || !attend()) return Outcome::raised;
+      const Outcome outcome = slice(std::max(shortest_slice, blocked_count * for_each_thread));
       if (outcome != Outcome::timed_out) return outcome;
       if (is_over()) {
         if (!worked_) showing->expire();
         return outcome;
       }
       if (showing->woken()) return std::nullopt;
-      if (refresh == Py_None || is_finalizing()) continue;
-      if (!bindings::parked_at_exit([&] { return call_unseen(refresh); })) return Outcome::raised;
     }
   }
 
@@ -181,11 +181,50 @@ class SlowPath {
 
 }  // namespace
 
-void start_describing(py::object describe, double refresh_seconds) {
+bool may_call_python() {
+  return !describing && !is_finalizing() && journal::Journal::current();
+}
+
+py::object call_unseen(PyObject* function, PyObject* first, PyObject* second) {
+  PyThreadState* state = PyThreadState_Get();
+  describing = true;
+#if PY_VERSION_HEX < 0x030b0000
+  ++state->tracing;
+#else
+  PyThreadState_EnterTracing(state);
+#endif
+  PyObject* result =
+      bindings::parked_at_exit([&] { return PyObject_CallFunctionObjArgs(function, first, second, nullptr); });
+#if PY_VERSION_HEX < 0x030b0000
+  --state->tracing;
+  state->cframe->use_tracing = !state->tracing && (state->c_tracefunc || state->c_profilefunc);
+#else
+  PyThreadState_LeaveTracing(state);
+#endif
+  describing = false;
+  // A wait near the recursion limit goes unrecorded.
+  if (!result && PyErr_ExceptionMatches(PyExc_RecursionError)) {
+    PyErr_Clear();
+    return py::none();
+  }
+  return py::reinterpret_steal<py::object>(result);
+}
+
+bool attend() {
+  const double now = seconds_of(CLOCK_MONOTONIC);
+  if (now - attended_at < shortest_slice * 0.9 || !may_call_python()) return true;
+  attended_at = now;
+  if (is_asked()) return static_cast<bool>(call_unseen(surveyor));
+  bindings::replace_lost_watcher();
+  return true;
+}
+
+void start_describing(py::object describe, py::object survey, double slice_seconds) {
   describer = describe.release().ptr();
-  refresh_every = refresh_seconds;
+  surveyor = survey.release().ptr();
+  shortest_slice = slice_seconds;
   watched_interpreter = PyInterpreterState_Get();
-  ::pthread_atfork(nullptr, nullptr, [] { all_blocked.clear(); });
+  ::pthread_atfork(nullptr, nullptr, [] { all_blocked.clear(), blocked_count = 0; });
   Py_AtExit([] { watched_interpreter = nullptr; });
 }
 
@@ -201,17 +240,25 @@ Outcome block_on(PyObject* object, double timeout, const std::function<Outcome(d
 }
 
 void wake_waiters_of(PyObject* object) {
-  for (Blocked* blocked : all_blocked) {
-    if (blocked->object != object) continue;
+  const auto found = all_blocked.find(object);
+  if (found == all_blocked.end()) return;
+  for (Blocked* blocked : found->second) {
     blocked->woken = true;
     blocked->wait->wake();
   }
 }
 
-py::list awaited_objects() {
-  py::list objects;
-  for (const Blocked* blocked : all_blocked) objects.append(py::handle(blocked->object));
-  return objects;
+py::list edge_finders() {
+  const WithoutCollector paused;
+  py::list finders;
+  for (const bool idle : {false, true}) {
+    for (const auto& [_, waiters] : all_blocked) {
+      for (const Blocked* each : waiters) {
+        if (each->find_edges != Py_None && each->wait->is_idle() == idle) finders.append(py::handle(each->find_edges));
+      }
+    }
+  }
+  return finders;
 }
 
 std::optional<double> plain_seconds(PyObject* timeout) {

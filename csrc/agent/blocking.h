@@ -1,8 +1,12 @@
 // The slow path of every blocking call that the agent has taken over.
 //
 // Contract: the real call does all the blocking, in slices. A wait shorter than the first slice is not recorded. For a
-// longer one, Python's `describe(object, timeout)` gives a Wait and a function that keeps its edges up to date. No
+// longer one, Python's `describe(object, timeout)` gives a Wait and a function that looks for its edges. No
 // Python code runs once the real call has succeeded, so a signal handler cannot lose a lock or an item.
+//
+// The agent has no thread, so whichever of the program's wakes between two slices attends to a watcher's questions.
+// Slices grow with the number of blocked threads, and so all of them together wake no more often than 50 times a
+// second.
 #pragma once
 
 #include <functional>
@@ -26,7 +30,15 @@ inline PyThreadState* watched_state() {
   return state->interp == watched_interpreter ? state : nullptr;
 }
 
-void start_describing(py::object describe, double refresh_seconds);
+void start_describing(py::object describe, py::object survey, double slice_seconds);
+
+bool may_call_python();
+
+// Debuggers, profilers and coverage tools do not see the agent's code. Null if it raised, as a signal handler may.
+py::object call_unseen(PyObject* function, PyObject* first = nullptr, PyObject* second = nullptr);
+
+// Calls `survey()` if a watcher asks and that is due, and notices if the watcher has gone. False if something raised.
+bool attend();
 
 // `attempt(seconds)` makes the real call with that timeout, which may be kForever, under `parked_at_exit`.
 Outcome block_on(PyObject* object, double timeout, const std::function<Outcome(double)>& attempt);
@@ -34,8 +46,8 @@ Outcome block_on(PyObject* object, double timeout, const std::function<Outcome(d
 // Clears the edges of the threads that are blocked on `object`, which has just been released.
 void wake_waiters_of(PyObject* object);
 
-// What the threads in recorded waits are blocked on.
-py::list awaited_objects();
+// The functions that came with the waits that are going on, those of idle threads last.
+py::list edge_finders();
 
 // A timeout that is plainly valid. With any other, the real call is left to object in its own words.
 std::optional<double> plain_seconds(PyObject* timeout);

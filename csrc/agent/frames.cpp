@@ -1,5 +1,7 @@
 #include "agent/frames.h"
 
+#include <opcode.h>
+
 #include <unordered_map>
 
 namespace hangsafe::agent {
@@ -37,6 +39,15 @@ bool is_users(PyCodeObject* code) {
   return slot.second;
 }
 
+bool is_at_with(const Position& position) {
+  if (!position.code || position.offset < 0) return false;
+#if PY_VERSION_HEX < 0x030b0000
+  return static_cast<uint8_t>(PyBytes_AS_STRING(position.code->co_code)[position.offset]) == SETUP_WITH;
+#else
+  return static_cast<uint8_t>(position.code->co_code_adaptive[position.offset]) == BEFORE_WITH;
+#endif
+}
+
 }  // namespace
 
 void set_library_folders(std::vector<std::string> folders) {
@@ -52,21 +63,67 @@ Position user_position(PyThreadState* state) {
   return {};
 }
 
-py::object current_frames() {
-  PyObject* function = PySys_GetObject("_current_frames");
-  if (!function) return py::dict();
-  const bool collecting = PyGC_Disable();
-  PyObject* frames = PyObject_CallNoArgs(function);
-  if (collecting) PyGC_Enable();
-  if (!frames) throw py::error_already_set();
-  return py::reinterpret_steal<py::object>(frames);
+Frame* entering_frame(PyThreadState* state) {
+  Frame* frame = innermost(state);
+  for (int depth = 0; frame && depth < 5; ++depth, frame = caller(frame)) {
+    const Position position = position_of(frame);
+    if (is_at_with(position)) return frame;
+    if (!position.code) continue;
+    if (is_users(position.code) || PyUnicode_CompareWithASCIIString(position.code->co_name, "__enter__") != 0) break;
+  }
+  return nullptr;
 }
 
-py::object plain_attribute(py::handle owner, const py::str& name) {
-  PyObject* declared = _PyType_Lookup(Py_TYPE(owner.ptr()), name.ptr());
+bool is_generator(Frame* frame) {
+  const PyCodeObject* code = position_of(frame).code;
+  return code && (code->co_flags & (CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR));
+}
+
+uint64_t digest_of_stack() {
+  uint64_t digest = 0;
+  Frame* frame = innermost(PyThreadState_Get());
+  for (int depth = 0; frame && depth < kDeepestSearch; ++depth, frame = caller(frame)) {
+    // The offset of one call differs as CPython specialises it, and its line does not.
+    const Position position = position_of(frame);
+    if (position.code) digest = mix(mix(digest, reinterpret_cast<uintptr_t>(position.code)), position.line());
+  }
+  return digest;
+}
+
+#if PY_VERSION_HEX < 0x030b0000
+Frame* raw_frame(PyFrameObject* frame) {
+  return frame;
+}
+
+PyObject* first_variable(Frame* frame) {
+  return frame->f_code->co_argcount ? frame->f_localsplus[0] : nullptr;
+}
+#else
+Frame* raw_frame(PyFrameObject* frame) {
+  return frame->f_frame;
+}
+
+PyObject* first_variable(Frame* frame) {
+  const PyCodeObject* code = position_of(frame).code;
+  return code && code->co_argcount ? frame->localsplus[0] : nullptr;
+}
+#endif
+
+py::object current_frames() {
+  PyObject* function = PySys_GetObject("_current_frames");
+  const WithoutCollector paused;
+  return function ? py::handle(function)() : py::object(py::dict());
+}
+
+py::object plain_attribute(py::handle owner, py::handle name) {
+  const bool is_class = PyType_Check(owner.ptr());
+  auto* type = is_class ? reinterpret_cast<PyTypeObject*>(owner.ptr()) : Py_TYPE(owner.ptr());
+  PyObject* declared = _PyType_Lookup(type, name.ptr());
+  if (is_class) return declared ? py::reinterpret_borrow<py::object>(declared) : py::none();
   if (declared && Py_TYPE(declared)->tp_descr_get && !Py_IS_TYPE(declared, &PyMemberDescr_Type)) return py::none();
-  if (PyObject* value = PyObject_GenericGetAttr(owner.ptr(), name.ptr()))
+  if (PyObject* value = _PyObject_GenericGetAttrWithDict(owner.ptr(), name.ptr(), nullptr, 1)) {
     return py::reinterpret_steal<py::object>(value);
+  }
   PyErr_Clear();
   return py::none();
 }

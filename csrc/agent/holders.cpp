@@ -1,6 +1,7 @@
 #include "agent/holders.h"
 
 #include <unordered_map>
+#include <unordered_set>
 
 #include "agent/blocking.h"
 
@@ -15,6 +16,7 @@ struct LockState {
   unsigned long depth = 0;
   Position taken_at;
   Grip grip = Grip::plain;
+  const bindings::Frame* generator = nullptr;  // Only compared.
   bool is_signal = false;
   bool shared = false;
   std::array<Id, 4> users{};  // Latest first.
@@ -23,6 +25,8 @@ struct LockState {
 };
 
 auto& lock_states = *new std::unordered_map<PyObject*, LockState>;
+auto& held_by_generators = *new std::unordered_multimap<const bindings::Frame*, PyObject*>;
+auto& awaited_locks = *new std::unordered_set<PyObject*>;
 PyObject* latest_lock = nullptr;
 LockState* latest_state = nullptr;
 PyObject* make_site = nullptr;
@@ -56,7 +60,8 @@ void show_holder(LockState& state) {
   if (!state.node || !journal::Journal::current()) return;
   try {
     auto& node = state.node.cast<bindings::Node&>();
-    const bool provable = state.holder && state.grip != Grip::plain && !state.is_signal;
+    const bool provable =
+        state.holder && (state.grip == Grip::with_block || state.grip == Grip::reentrant) && !state.is_signal;
     node.clear();
     node.body().flags = provable ? 0 : journal::kUnprovable;
     node.count_progress();
@@ -72,7 +77,41 @@ void show_holder(LockState& state) {
   }
 }
 
+void leave_generator(LockState& state, PyObject* lock) {
+  if (!state.generator) return;
+  const auto [first, last] = held_by_generators.equal_range(std::exchange(state.generator, nullptr));
+  held_by_generators.erase(std::find_if(first, last, [&](const auto& item) { return item.second == lock; }));
+}
+
 }  // namespace
+
+RunningGenerators::RunningGenerators() {
+  bindings::Frame* frame = held_by_generators.empty() ? nullptr : bindings::innermost(PyThreadState_Get());
+  for (; frame; frame = bindings::caller(frame)) {
+    const auto [first, last] = held_by_generators.equal_range(frame);
+    for (auto item = first; item != last; ++item) locks_.push_back(item->second);
+  }
+  for (PyObject* lock : locks_) {
+    LockState& state = *find_state(lock);
+    state.holder = own_id();
+    state.grip = Grip::with_block;
+    show_holder(state);
+  }
+}
+
+RunningGenerators::~RunningGenerators() {
+  for (PyObject* lock : locks_) {
+    if (LockState* state = find_state(lock); state && state->generator) {
+      state->grip = Grip::in_generator;
+      show_holder(*state);
+    }
+  }
+}
+
+bool holds_awaited_lock() {
+  const Id thread = own_id();
+  return std::ranges::any_of(awaited_locks, [&](PyObject* lock) { return holds(*find_state(lock), thread); });
+}
 
 void note_taken(PyThreadState* thread_state, PyObject* lock, Grip grip, unsigned long depth) {
   const Id thread = own_id();
@@ -82,6 +121,12 @@ void note_taken(PyThreadState* thread_state, PyObject* lock, Grip grip, unsigned
   if ((grip == Grip::reentrant || state.shared) && state.depth > 0 && holds(state, thread)) {
     ++state.depth;
     return;
+  }
+  leave_generator(state, lock);
+  if (grip == Grip::with_block) {
+    bindings::Frame* frame = entering_frame(thread_state);
+    grip = !frame ? Grip::plain : is_generator(frame) ? Grip::in_generator : grip;
+    if (grip == Grip::in_generator) held_by_generators.emplace(state.generator = frame, lock);
   }
   state.holder = thread;
   state.depth = depth;
@@ -95,6 +140,13 @@ void note_taken(PyThreadState* thread_state, PyObject* lock, Grip grip, unsigned
   show_holder(state);
 }
 
+void note_wanted_bare(PyObject* lock) {
+  if (LockState* state = find_state(lock); state && holds(*state, own_id())) {
+    state->is_signal = true;
+    show_holder(*state);
+  }
+}
+
 void note_released(PyObject* lock, bool entirely) {
   const Id thread = own_id();
   LockState* state = find_state(lock);
@@ -105,13 +157,18 @@ void note_released(PyObject* lock, bool entirely) {
   // A waiter for the lock itself follows its node. One that uses it as a signal is about to run.
   if (!state || !state->node) wake_waiters_of(lock);
   if (!state) return;
-  state->is_signal |= !entirely && state->holder && !holds(*state, thread);
+  state->is_signal |= !entirely && state->holder && !state->generator && !holds(*state, thread);
+  leave_generator(*state, lock);
   state->holder = state->depth = 0;
   show_holder(*state);
 }
 
 void forget_lock(PyObject* lock) {
-  if (lock == latest_lock) latest_lock = nullptr;
+  if (LockState* state = find_state(lock)) {
+    leave_generator(*state, lock);
+    if (state->node) awaited_locks.erase(lock);
+  }
+  latest_lock = nullptr;
   lock_states.extract(lock);  // Its node is freed only once the table is whole again.
 }
 
@@ -135,6 +192,7 @@ py::object node_of_lock(py::handle lock) {
   LockState& state = *find_state(lock.ptr(), true);
   if (!state.node) {
     state.node = py::cast(std::make_unique<bindings::Node>(journal::intern_kind("lock"), "", journal::kUnprovable, 0));
+    awaited_locks.insert(lock.ptr());
     show_holder(state);
   }
   return state.node;
@@ -156,8 +214,7 @@ py::tuple facts_of_lock(py::handle lock) {
   for (Id user : state.users) {
     if (user) users.push_back(Thread::id_after_fork(user));
   }
-  const py::handle code = state.taken_at.code ? reinterpret_cast<PyObject*>(state.taken_at.code) : Py_None;
-  return py::make_tuple(Thread::id_after_fork(state.holder), code, state.is_signal, users);
+  return py::make_tuple(Thread::id_after_fork(state.holder), users);
 }
 
 void start_tracking(py::object site) {

@@ -9,10 +9,13 @@
 
 namespace hangsafe::agent {
 
-// How a lock was taken. Any thread may release a plain lock, so only the others prove who has to.
-enum class Grip { plain, with_block, reentrant };
+// How a lock was taken. Any thread may release a plain lock, and any may finish a generator that is in a `with` block.
+enum class Grip { plain, with_block, in_generator, reentrant };
 
+// `with_block` says only that __enter__ was called, as ExitStack does too.
 void note_taken(PyThreadState* state, PyObject* lock, Grip grip, unsigned long depth = 1);
+// A thread that asks for its own lock by a bare acquire() may mean another to release it.
+void note_wanted_bare(PyObject* lock);
 void note_released(PyObject* lock, bool entirely = false);
 void forget_lock(PyObject* lock);
 
@@ -29,8 +32,22 @@ void share_lock(py::handle lock, py::object node);
 bool is_held_by_another(PyObject* lock);
 bool is_held_since_before_fork(py::handle lock);  // By the thread that forked.
 
-// (holder's thread id or 0, code that took it or None, whether a non-holder ever released it, latest users' ids)
+// (holder's thread id or 0, latest users' ids)
 py::tuple facts_of_lock(py::handle lock);
+
+// Whether this thread holds a lock that has been waited for.
+bool holds_awaited_lock();
+
+// While a thread is blocked, the generators on its stack are its own to finish, and so their locks are its to release.
+class RunningGenerators {
+ public:
+  RunningGenerators();
+  RunningGenerators(const RunningGenerators&) = delete;
+  ~RunningGenerators();
+
+ private:
+  std::vector<PyObject*> locks_;
+};
 
 // `site(file, line, function)` enters a line in the journal.
 void start_tracking(py::object site);

@@ -2,6 +2,7 @@
 
 #include "agent/blocking.h"
 #include "agent/holders.h"
+#include "agent/turns.h"
 
 namespace hangsafe::agent {
 namespace {
@@ -10,15 +11,20 @@ using bindings::parked_at_exit;
 using FastMethod = PyObject* (*)(PyObject*, PyObject* const*, Py_ssize_t);
 using FastKeywordsMethod = PyObject* (*)(PyObject*, PyObject* const*, Py_ssize_t, PyObject*);
 
+// Of a type's method or a module's function. Null if it is not written in C.
+PyMethodDef* entry_of(py::handle owner, const char* name) {
+  const py::object method = owner.attr(name);
+  if (Py_IS_TYPE(method.ptr(), &PyMethodDescr_Type))
+    return reinterpret_cast<PyMethodDescrObject*>(method.ptr())->d_method;
+  return PyCFunction_Check(method.ptr()) ? reinterpret_cast<PyCFunctionObject*>(method.ptr())->m_ml : nullptr;
+}
+
 class Changes {
  public:
   // `real` receives the method's present function.
   template <typename Function>
   void add(py::handle type, const char* name, int flags, Function ours, Function& real) {
-    const py::object method = type.attr(name);
-    PyMethodDef* entry = Py_IS_TYPE(method.ptr(), &PyMethodDescr_Type)
-                             ? reinterpret_cast<PyMethodDescrObject*>(method.ptr())->d_method
-                             : nullptr;
+    PyMethodDef* entry = entry_of(type, name);
     if (!entry || entry->ml_flags != flags) throw std::runtime_error(std::string("unexpected signature of ") + name);
     const auto replacement = reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(ours));
     if (entry->ml_meth == replacement) return;
@@ -97,6 +103,7 @@ PyObject* acquire_lock(PyObject* lock, PyObject* args, PyObject* keywords) {
   Outcome outcome = outcome_of(timeout ? Real<type>::acquire(lock, without_blocking, nullptr)
                                        : Real<type>::acquire(lock, args, keywords));
   if (timeout && outcome == Outcome::timed_out) {
+    if (grip == Grip::plain) note_wanted_bare(lock);
     outcome = block_on(lock, *timeout, [lock](double seconds) {
       const py::tuple arguments = py::make_tuple(true, seconds);
       return outcome_of(parked_at_exit([&] { return Real<type>::acquire(lock, arguments.ptr(), nullptr); }));
@@ -231,7 +238,66 @@ PyObject* exit_semaphore(PyObject* semaphore, PyObject* const* args, Py_ssize_t 
   return result;
 }
 
+// Sleeps, and calls that wait on descriptors
+
+PyCFunction real_sleep;
+
+PyObject* sleep_for(PyObject* module, PyObject* seconds) {
+  if (!watched_state()) return real_sleep(module, seconds);
+  const Pause pause(std::max(plain_seconds(seconds).value_or(0), 0.0));
+  return pause.raised() ? nullptr : parked_at_exit([&] { return real_sleep(module, seconds); });
+}
+
+// Whether it is more than select's empty lists, or the end of a stream.
+bool is_answer(PyObject* result) {
+  if (!result || !PyTuple_Check(result)) return result && PyObject_IsTrue(result) > 0;
+  return std::ranges::any_of(std::span(&PyTuple_GET_ITEM(result, 0), Py_SIZE(result)), is_answer);
+}
+
+constexpr size_t kMostPauses = 8;
+PyMethodDef real_pauses[kMostPauses];
+
+// One instance for each function, and each way of passing arguments.
+template <size_t index, typename... Arguments>
+PyObject* call_in_pause(PyObject* self, Arguments... arguments) {
+  const auto real =
+      reinterpret_cast<PyObject* (*)(PyObject*, Arguments...)>(reinterpret_cast<void*>(real_pauses[index].ml_meth));
+  if (!watched_state()) return real(self, arguments...);
+  Pause pause;
+  PyObject* result = pause.raised() ? nullptr : parked_at_exit([&] { return real(self, arguments...); });
+  if (is_answer(result)) pause.answer();
+  return result;
+}
+
+template <size_t... index>
+PyCFunction pause_function(size_t wanted, int flags, std::index_sequence<index...>) {
+  using bindings::as_method;
+  if (flags == METH_VARARGS || flags == METH_NOARGS)
+    return std::array{as_method(call_in_pause<index, PyObject*>)...}[wanted];
+  if (flags == METH_FASTCALL)
+    return std::array{as_method(call_in_pause<index, PyObject* const*, Py_ssize_t>)...}[wanted];
+  if (flags == (METH_VARARGS | METH_KEYWORDS))
+    return std::array{as_method(call_in_pause<index, PyObject*, PyObject*>)...}[wanted];
+  throw std::runtime_error("unexpected signature");
+}
+
 }  // namespace
+
+void take_over_sleep(py::handle time) {
+  if (!entry_of(time, "sleep")) return;  // gevent or a mock has replaced it.
+  Changes changes;
+  changes.add(time, "sleep", METH_O, &sleep_for, real_sleep);
+  changes.apply();
+}
+
+void take_over_pause(py::handle owner, const char* name) {
+  static std::vector<const PyMethodDef*> taken;
+  PyMethodDef* entry = entry_of(owner, name);
+  if (!entry || std::ranges::count(taken, entry) || taken.size() == kMostPauses) return;
+  real_pauses[taken.size()] = *entry;
+  entry->ml_meth = pause_function(taken.size(), entry->ml_flags, std::make_index_sequence<kMostPauses>{});
+  taken.push_back(entry);
+}
 
 void take_over_locks(py::handle lock_type, py::handle rlock_type) {
   using Lock = Real<Type::lock>;

@@ -1,4 +1,6 @@
 // The module, and the start and end of the runtime.
+#include <sys/prctl.h>
+
 #include <system_error>
 
 #include "bindings/python.h"
@@ -104,6 +106,10 @@ void need_watchdog() {
   the_watchdog->start();
 }
 
+void replace_lost_watcher() {
+  if (watchdog_pid == ::getpid() && the_watchdog->is_needed()) the_watchdog->start();
+}
+
 journal::Id gil_id() {
   return journal::load(the_journal().header().gil.node);
 }
@@ -129,6 +135,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("start", start_runtime, py::kw_only(), "directory"_a, "small"_a, "stall_after"_a, "raise_deadlocks"_a,
              "watcher_lock"_a, "reporter"_a, "lazy_watchdog"_a = false);
   module.def("need_watchdog", need_watchdog);
+  module.def("allow_tracer", [](unsigned long pid) { ::prctl(PR_SET_PTRACER, pid, 0, 0, 0); });
   module.def("started", [] { return journal::Journal::current() != nullptr; });
   module.def("stop", stop_watchdog);
   module.def("on_deadlock", [](py::object function) { make_deadlock_error = function.release(); });

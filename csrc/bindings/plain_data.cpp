@@ -11,8 +11,9 @@ using journal::get_text;
 // In the order of the enumerations that they name.
 constexpr std::array kModeNames{"all", "any", "gone"};
 constexpr std::array kExcuseNames{"", "work", "sleep", "terminal"};
-constexpr std::array kStateNames{"", "worker", "blocked", "queued", "running", "awaiting-done"};
-constexpr std::array kVerdictNames{"", "deadlock", "stalled", "slow"};
+constexpr std::array kStateNames{"",      "worker",      "blocked", "queued", "running", "awaiting-done",
+                                 "timer", "housekeeper", "unnamed"};
+constexpr std::array kVerdictNames{"", "deadlock", "stalled", "slow", "behind"};
 
 template <typename Names, typename Value>
 const char* name_of(const Names& names, Value value) {
@@ -41,6 +42,7 @@ class SnapshotWriter {
         "name"_a = to_str(get_text(body.name)), "detail"_a = to_str(get_text(body.detail)),
         "state"_a = name_of(kStateNames, body.state), "site"_a = site(body.site), "target_sites"_a = target_sites,
         "since_ns"_a = body.since_ns, "tid"_a = node.thread ? body.index : 0,
+        "pause"_a = body.flags & journal::kPausing ? pause(body) : py::none(),
         "stream"_a = source.marker ? stream(*source.marker) : py::none());
   }
 
@@ -80,6 +82,10 @@ class SnapshotWriter {
                     "name"_a = to_str(get_text(body.wait_name)), "site"_a = site(body.site),
                     "since_ns"_a = wait.since_ns, "seconds"_a = wait.seconds, "quiet_for"_a = wait.quiet_for,
                     "deadline_ns"_a = none_if_zero(body.deadline_ns), "raisable"_a = wait.raisable);
+  }
+
+  py::object pause(const journal::Body& body) const {
+    return py::dict("again"_a = (body.flags & journal::kAgain) != 0, "until_ns"_a = none_if_zero(body.deadline_ns));
   }
 
   py::object stream(const journal::Marker& marker) const {
@@ -176,7 +182,7 @@ graph::Waiting wait_from_python(py::handle dict) {
 graph::Node node_from_python(py::handle dict) {
   static const Key id("id"), targets("targets"), mode("mode"), provable("provable"), version("version"), wait("wait");
   static const Key idle("idle"), progress("progress"), activity("activity"), excuse("excuse");
-  static const Key expected_for("expected_for"), kind("kind"), state("state");
+  static const Key expected_for("expected_for"), kind("kind"), state("state"), guessed("guessed");
   graph::Node node;
   if (!PyDict_Check(dict.ptr()) || !id.read(dict, node.id))
     throw py::type_error("a node must be a dict with an \"id\"");
@@ -185,6 +191,7 @@ graph::Node node_from_python(py::handle dict) {
   provable.read(dict, node.provable);
   version.read(dict, node.version);
   idle.read(dict, node.idle);
+  guessed.read(dict, node.guessed);
   progress.read(dict, node.progress);
   activity.read(dict, node.activity);
   excuse.read_name(dict, kExcuseNames, node.excuse);

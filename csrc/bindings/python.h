@@ -76,6 +76,9 @@ journal::Thread& this_thread();
 // Starts the runtime, and the watchdog thread if that was put off.
 void need_watchdog();
 
+// Starts the watchdog thread if it was put off for a watcher that has since gone.
+void replace_lost_watcher();
+
 const watchdog::Interpreter* this_interpreter();
 
 // The id of the GIL's node in the current journal.

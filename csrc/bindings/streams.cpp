@@ -179,6 +179,7 @@ void bind_streams(py::module_& module) {
   module.def("marker_region", [] {
     // Where pages are larger than the header, the region starts with the journal.
     const size_t page = ::sysconf(_SC_PAGESIZE);
+    the_journal().marker_slots();
     const size_t start = journal::Offsets::markers / page * page;
     const size_t end = (journal::Offsets::records + page - 1) / page * page;
     return std::pair(reinterpret_cast<uintptr_t>(the_journal().bytes() + start), end - start);

@@ -30,6 +30,7 @@ class WatchedJournal {
   }
 
   void fail_wait(uint64_t serial, const py::str& message) const { reader().fail_wait(serial, to_utf8(message)); }
+  void ask(double seconds) const { reader().ask(seconds); }
   void close() { reader_.reset(); }
 
   py::object stacks(double timeout) const {
@@ -77,12 +78,18 @@ void bind_watching(py::module_& module) {
       .def("status", &WatchedJournal::status)
       .def("snapshot", &WatchedJournal::snapshot, "pid"_a = py::none())
       .def("fail_wait", &WatchedJournal::fail_wait, "serial"_a, "message"_a = "")
+      .def("ask", &WatchedJournal::ask, "seconds"_a)
       .def("stacks", &WatchedJournal::stacks, "timeout"_a = 1.0)
       .def("close", &WatchedJournal::close);
   py::class_<graph::Judge>(module, "Judge", py::is_final())
-      .def(py::init<double>(), "stall_after"_a)
+      .def(py::init<double, double>(), "stall_after"_a, "longest_gap"_a = thresholds::LONGEST_GAP_S)
+      .def("quiet_for", &graph::Judge::quiet_for, "thread"_a)
       .def("observe", observe_nodes, "nodes"_a, "now"_a = py::none())
       .def_property_readonly("suspicious", &graph::Judge::suspicious);
+  py::module_ numbers = module.def_submodule("thresholds");
+#define THRESHOLD(name, value) numbers.attr(#name) = thresholds::name;
+#include "graph/thresholds.inc"
+#undef THRESHOLD
   module.def("solve", solve_nodes, "nodes"_a);
   module.def(
       "read_journal", [](const py::object& path) { return WatchedJournal(path).snapshot(std::nullopt); }, "path"_a);

@@ -6,18 +6,12 @@
 #include <tuple>
 #include <unordered_set>
 
+#include "graph/thresholds.h"
+
 namespace hangsafe::graph {
 namespace {
 
-constexpr double kLongestGap = 2;    // Between observations. Anything longer means that the watcher was paused.
-constexpr double kForgetAfter = 5;   // A node can drop out of the graph between the tries of a timed wait.
-constexpr double kRetryGrace = 1;    // So can the wait itself, without its incident clearing.
-constexpr double kExitPatience = 5;  // How long the interpreter's exit waits without progress.
-
-uint64_t mix(uint64_t digest, uint64_t value) {
-  digest = (digest ^ value) * 0x9e3779b97f4a7c15;
-  return (digest ^ (digest >> 29)) + 1;
-}
+using namespace thresholds;
 
 void sort_by_age(const Graph& graph, std::vector<int>& waiters) {
   std::ranges::stable_sort(waiters, std::greater{}, [&](int node) { return graph[node].wait->seconds; });
@@ -116,7 +110,7 @@ bool same_incident(const Finding& earlier, const Finding& later) {
 }  // namespace
 
 std::vector<Finding> Judge::observe(std::span<const Node> nodes, double now) {
-  if (observations_++ > 0) clock_ += std::clamp(now - last_now_, 0.0, kLongestGap);
+  if (observations_++ > 0) clock_ += std::clamp(now - last_now_, 0.0, longest_gap_);
   last_now_ = now;
 
   const Graph graph(nodes);
@@ -161,7 +155,8 @@ NodeSet Judge::remember(const Graph& graph) {
       memory.first_seen = clock_;
     } else {
       unchanged[index] = memory.state == state && memory.observation + 1 == observations_;
-      if (memory.counters != counters || (!node.thread && memory.targets != targets)) memory.moved_at = clock_;
+      if (memory.counters != counters || (!node.thread && !node.guessed && memory.targets != targets))
+        memory.moved_at = clock_;
     }
     memory.state = state;
     memory.targets = targets;
@@ -169,7 +164,7 @@ NodeSet Judge::remember(const Graph& graph) {
     memory.observation = observations_;
     memory.last_seen = clock_;
   }
-  std::erase_if(memory_, [&](const auto& item) { return clock_ - item.second.last_seen > kForgetAfter; });
+  std::erase_if(memory_, [&](const auto& item) { return clock_ - item.second.last_seen > FORGET_AFTER_S; });
   return unchanged;
 }
 
@@ -204,11 +199,10 @@ void Judge::find_deadlocks(const Graph& graph, const NodeSet& stuck, std::vector
 Judge::Memory& Judge::follow_wait(const Node& node, double moved_at) {
   Memory& memory = memory_.at(node.id);
   if (memory.since_ns != node.wait->since_ns) {
-    // The job's own watchdog knows less than a daemon does, so its word counts for at most half of a stall.
     memory.since_ns = node.wait->since_ns;
     memory.watched_from = clock_;
-    memory.waiting_from = clock_ - std::min(node.wait->seconds, stall_after_ / 2);
-    memory.quiet_from = clock_ - std::min(node.wait->quiet_for, stall_after_ / 2);
+    memory.waiting_from = clock_ - std::min(node.wait->seconds, stall_after_ * VOUCHED_STALLS);
+    memory.quiet_from = clock_ - std::min(node.wait->quiet_for, stall_after_ * VOUCHED_STALLS);
     memory.slow = false;
   }
   if (moved_at > memory.watched_from) memory.quiet_from = moved_at;
@@ -224,29 +218,29 @@ void Judge::find_stalls(const Graph& graph, const NodeSet& doomed, std::vector<F
     for (int member : components.members(component)) {
       const Memory& memory = memory_.at(graph[member].id);
       outlooks[component].add({
-          .moved_at = root ? std::max(memory.moved_at, memory.first_seen) : memory.moved_at,
+          .moved_at = root && !graph[member].guessed ? std::max(memory.moved_at, memory.first_seen) : memory.moved_at,
           .expected = graph[member].expected_for > 0,
-          .excused = root && graph[member].excuse != Excuse::none,
+          .excused = graph[member].excuse != Excuse::none,
           .doomed = doomed[member],
       });
       for (int target : graph.targets(member)) outlooks[component].add(outlooks[components.of(target)]);
     }
   }
 
-  std::vector<int> stalled, slow;
+  std::vector<int> stalled, slow, behind;
   for (int node = 0; node < graph.size(); ++node) {
     if (!graph[node].wait || graph[node].idle) continue;
     const Outlook& outlook = outlooks[components.of(node)];
     Memory& memory = follow_wait(graph[node], outlook.moved_at);
-    if (outlook.doomed || outlook.expected) continue;
+    if (doomed[node] || outlook.expected) continue;
 
     const double quiet = clock_ - memory.quiet_from;
-    const double exit_patience = outlook.excused ? std::max(kExitPatience, stall_after_) : kExitPatience;
+    const double exit_patience = outlook.excused ? std::max(EXIT_PATIENCE_S, stall_after_) : EXIT_PATIENCE_S;
     const bool exit_gives_up = graph[node].wait->exiting && quiet >= exit_patience;
     if (exit_gives_up || (quiet >= stall_after_ && !outlook.excused)) {
       memory.slow = false;
-      stalled.push_back(node);
-    } else if (clock_ - memory.waiting_from >= stall_after_) {
+      (outlook.doomed ? behind : stalled).push_back(node);
+    } else if (!outlook.doomed && clock_ - memory.waiting_from >= stall_after_) {
       // A wait that has been quiet for a while is about to be called stalled: do not call it slow first.
       const bool moving = memory.quiet_from > memory.watched_from && quiet < std::min(stall_after_ / 4, 1.0);
       memory.slow |= outlook.excused || moving;
@@ -254,7 +248,8 @@ void Judge::find_stalls(const Graph& graph, const NodeSet& doomed, std::vector<F
     }
   }
 
-  for (const auto& [verdict, waiters] : {std::pair(Verdict::stalled, &stalled), std::pair(Verdict::slow, &slow)}) {
+  for (const auto& [verdict, waiters] :
+       {std::pair(Verdict::stalled, &stalled), std::pair(Verdict::slow, &slow), std::pair(Verdict::behind, &behind)}) {
     if (waiters->empty()) continue;
     for (Group& group : group_waiters(graph, components, *waiters)) {
       sort_by_age(graph, group.waiters);
@@ -291,7 +286,7 @@ void Judge::track(const Graph& graph, std::vector<Finding>& findings) {
     }
   }
   for (Incident& old : open_) {
-    const bool recent = old.finding.verdict != Verdict::deadlock && clock_ - old.last_seen < kRetryGrace;
+    const bool recent = old.finding.verdict != Verdict::deadlock && clock_ - old.last_seen < RETRY_GRACE_S;
     if (recent && overlap(old.finding.waiters, between_tries)) {
       old.finding.is_new = false;
       findings.push_back(old.finding);

@@ -1,12 +1,14 @@
-// Turns a series of graphs into verdicts. Progress is defined here and nowhere else.
+// Turns a series of graphs into verdicts. The job's own watchdog thread and every watcher share it.
 //
 // deadlock: a waiting thread is stuck in a graph made only of nodes that two observations in a row showed unchanged.
 //           Those nodes were all in that state at one instant between the two, however the reads were spread out.
 // stalled:  for `stall_after`, nothing that a wait leads to has moved.
-// slow:     the wait is that old, but something that it leads to is moving, or a root blocker has an excuse.
+// slow:     the wait is that old, but something that it leads to is moving or has an excuse.
+// behind:   the wait is stalled, and leads to a deadlock by edges that prove nothing.
 //
 // A node moves when its `progress` or `activity` changes, when it is not a thread and its targets change, or when it
-// first appears as a root blocker. A thread's own targets do not count, because it may be retrying a timeout.
+// first appears as a root blocker. The last two do not count for a node that is `guessed`. A thread's own targets do
+// not count, because it may be retrying a timeout.
 //
 // Not thread-safe. Each observation takes linear time.
 #pragma once
@@ -16,10 +18,11 @@
 #include <vector>
 
 #include "graph/solver.h"
+#include "graph/thresholds.h"
 
 namespace hangsafe::graph {
 
-enum class Verdict : uint32_t { deadlock = 1, stalled, slow };
+enum class Verdict : uint32_t { deadlock = 1, stalled, slow, behind };
 
 struct Finding {
   uint64_t key = 0;
@@ -33,7 +36,8 @@ struct Finding {
 
 class Judge {
  public:
-  explicit Judge(double stall_after) : stall_after_(stall_after) {}
+  explicit Judge(double stall_after, double longest_gap = thresholds::LONGEST_GAP_S)
+      : stall_after_(stall_after), longest_gap_(longest_gap) {}
 
   // Returns every open incident. `now` is in seconds, on any monotonic clock.
   std::vector<Finding> observe(std::span<const Node> nodes, double now);
@@ -75,6 +79,7 @@ class Judge {
   void track(const Graph& graph, std::vector<Finding>& findings);
 
   double stall_after_;
+  double longest_gap_;
   double clock_ = 0;  // Leaves out the time for which the caller was paused.
   double last_now_ = 0;
   uint64_t observations_ = 0;

@@ -9,13 +9,18 @@ namespace hangsafe::graph {
 
 using Id = uint64_t;
 
+inline uint64_t mix(uint64_t digest, uint64_t value) {
+  digest = (digest ^ value) * 0x9e3779b97f4a7c15;
+  return (digest ^ (digest >> 29)) + 1;
+}
+
 enum class Mode : uint8_t {
   all,   // Finishes once all of its targets have.
   any,   // Finishes once one of its targets has.
   gone,  // Never finishes.
 };
 
-// Why a root blocker that shows no progress is slow rather than stalled.
+// Why a node that shows no progress is slow rather than stalled.
 enum class Excuse : uint8_t { none, work, sleep, terminal };
 
 struct Waiting {
@@ -42,6 +47,7 @@ struct Node {
   bool thread = false;
   bool worker = false;
   bool idle = false;
+  bool guessed = false;  // It and its targets come from a search, which may be late, and only shape the words.
   Excuse excuse = Excuse::none;
   double expected_for = 0;
 };

@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <sys/file.h>
 #include <sys/stat.h>
+#include <sys/statvfs.h>
 
 #include <system_error>
 #include <vector>
@@ -14,6 +15,8 @@ namespace hangsafe::journal {
 namespace {
 
 constexpr int kSafeRead = O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK | O_NOCTTY;
+constexpr uint64_t kRoomForAnyJob = uint64_t{4} << 30;
+constexpr uint64_t kGrowth = 64 << 10;  // What a journal may take before it asks again.
 constexpr int64_t kKeepDeadNs = 60'000'000'000;
 
 bool is_abandoned(const std::string& path) {
@@ -25,6 +28,15 @@ bool is_abandoned(const std::string& path) {
   const int64_t now = now_ns();
   const bool old = header.heartbeat_ns < now - kKeepDeadNs || header.heartbeat_ns > now;
   return old && !is_flocked(watcher_lock_path(path));
+}
+
+std::vector<std::string> names_in(const std::string& directory) {
+  std::vector<std::string> names;
+  if (DIR* listing = ::opendir(directory.c_str())) {
+    while (const dirent* entry = ::readdir(listing)) names.emplace_back(entry->d_name);
+    ::closedir(listing);
+  }
+  return names;
 }
 
 }  // namespace
@@ -62,12 +74,24 @@ void prepare_directory(const std::string& directory) {
   }
 }
 
-void sweep_directory(const std::string& directory) {
-  std::vector<std::string> names;
-  if (DIR* listing = ::opendir(directory.c_str())) {
-    while (const dirent* entry = ::readdir(listing)) names.emplace_back(entry->d_name);
-    ::closedir(listing);
+bool journals_may_grow(const std::string& journal) {
+  const std::string directory = journal.substr(0, journal.rfind('/') + 1);
+  struct statvfs disk;
+  if (::statvfs(directory.c_str(), &disk) != 0 || disk.f_blocks == 0)
+    return true;  // A tmpfs with no limit has no size.
+  const uint64_t free = disk.f_bavail * disk.f_frsize;
+  if (free > kRoomForAnyJob) return true;
+  uint64_t used = 0;
+  for (const std::string& name : names_in(directory)) {
+    struct stat info;
+    if (name.find(".journal") != name.npos && ::lstat((directory + name).c_str(), &info) == 0)
+      used += info.st_blocks * 512;
   }
+  return 4 * (used + kGrowth) <= used + free;
+}
+
+void sweep_directory(const std::string& directory) {
+  const std::vector<std::string> names = names_in(directory);
   for (const std::string& journal : names) {
     if (!journal.ends_with(".journal") || !is_abandoned(directory + "/" + journal)) continue;
     for (const std::string& name : names) {

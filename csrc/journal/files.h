@@ -39,6 +39,9 @@ uint64_t stat_field(const std::string& line, int number);
 // Makes the directory if need be. Throws unless only this user or root can replace the files in it.
 void prepare_directory(const std::string& directory);
 
+// Whether the journals in this one's folder take less than a quarter of the room that would be free without them.
+bool journals_may_grow(const std::string& journal);
+
 // Removes what processes that died over a minute ago left behind, unless somebody is watching them.
 void sweep_directory(const std::string& directory);
 

@@ -51,7 +51,13 @@ Header describe_process(const Sizes& sizes, bool is_worker) {
   };
 }
 
-// The file gets its name only once it is whole. Its space is reserved, so a full disk cannot cause SIGBUS later.
+// Makes the kernel write to the page, which on a full disk gives an error where a store would give SIGBUS.
+bool touch(char* page) {
+  uint32_t nobody = 0;
+  return ::syscall(SYS_futex, &nobody, FUTEX_WAKE_OP_PRIVATE, 0, 0, page, FUTEX_OP(FUTEX_OP_OR, 0, 0, 0)) >= 0;
+}
+
+// The file gets its name only once it has its header.
 char* map_new_file(const std::string& path, const Header& header, size_t size) {
   const std::string draft = path + ".new";
   const File file(::open(draft.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
@@ -59,10 +65,12 @@ char* map_new_file(const std::string& path, const Header& header, size_t size) {
   void* bytes = MAP_FAILED;
   try {
     lock_as_owner(file);
+    if (!journals_may_grow(path))
+      throw std::runtime_error("journals have taken their share of the room in " + path.substr(0, path.rfind('/')));
     do {
-      errno = ::posix_fallocate(file.fd(), 0, size);
+      errno = ::posix_fallocate(file.fd(), 0, Offsets::markers);
     } while (errno == EINTR);
-    if (errno != 0) throw_errno("cannot reserve " + path);
+    if (errno != 0 || ::ftruncate(file.fd(), size) != 0) throw_errno("cannot reserve " + path);
     bytes = ::mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, file.fd(), 0);
     if (bytes == MAP_FAILED) throw_errno("cannot map " + path);
     std::memcpy(bytes, &header, sizeof header);
@@ -104,12 +112,12 @@ Slots::Slots(uint32_t count, uint64_t& high_water)
   for (uint32_t slot = 0; slot < count; ++slot) next_[slot].store(slot + 1, std::memory_order_relaxed);
 }
 
-int Slots::take() {
+int Slots::take(const std::function<bool(uint32_t)>& prepare) {
   uint64_t top = top_.load();
   uint32_t slot;
   do {
     slot = static_cast<uint32_t>(top);
-    if (slot == count_) return -1;
+    if (slot == count_ || (prepare && slot >= load(high_water_) && !prepare(slot))) return -1;
   } while (!top_.compare_exchange_weak(top, ((top >> 32) + 1) << 32 | next_[slot].load(std::memory_order_relaxed)));
   uint64_t used = load(high_water_);
   while (used <= slot && !std::atomic_ref(high_water_).compare_exchange_weak(used, slot + 1)) {
@@ -126,7 +134,7 @@ void Slots::give_back(uint32_t slot) {
 
 Journal& Journal::open(const std::string& directory, bool is_worker) {
   [[maybe_unused]] static const int once = ::pthread_atfork(nullptr, nullptr, detach_in_child);
-  const Sizes& sizes = is_worker ? kWorkerSizes : kMainSizes;
+  const Sizes& sizes = kSizes;
   const size_t size = Offsets(sizes).end;
   const Header header = describe_process(sizes, is_worker);
   std::string path = directory + "/" + std::to_string(header.pid) + "-" + std::to_string(header.start_ticks) + "-" +
@@ -144,9 +152,6 @@ Journal& Journal::open(const std::string& directory, bool is_worker) {
     if (bytes == MAP_FAILED) throw std::bad_alloc();
     std::memcpy(bytes, &header, sizeof header);
   }
-  // A child must neither write to its parent's journal nor keep the owner's lock alive.
-  ::madvise(bytes, size, MADV_DONTFORK);
-
   auto* journal = new Journal(static_cast<char*>(bytes), sizes, std::move(path), std::move(problem));
   const std::lock_guard lock(kinds_mutex);
   publish_kinds(*journal);
@@ -159,23 +164,50 @@ Journal::Journal(char* bytes, const Sizes& sizes, std::string path, std::string 
       sizes_(sizes),
       path_(std::move(path)),
       problem_(std::move(problem)),
+      reserved_(Offsets(sizes).end / kPage + 1),
       thread_slots_(sizes.threads, header().threads_used),
       node_slots_(sizes.nodes, header().nodes_used),
       marker_slots_(kStreams, header().streams_used),
       next_id_(random_first_id()) {}
 
+bool Journal::reserve(const void* place, size_t size) {
+  const size_t offset = static_cast<const char*>(place) - bytes_;
+  for (size_t page = offset / kPage; page * kPage < offset + size && !path_.empty(); ++page) {
+    if (reserved_[page].load(std::memory_order_acquire)) continue;
+    // Adding up a folder's journals is dear, so it is done for every sixteenth page, and not again soon if it fails.
+    if (pages_ % 16 == 15 && (now_ns() < refused_until_ns_ || !journals_may_grow(path_))) {
+      if (now_ns() >= refused_until_ns_) refused_until_ns_ = now_ns() + 1'000'000'000;
+      return false;
+    }
+    if (!touch(bytes_ + page * kPage)) return false;
+    ++pages_;
+    reserved_[page].store(true, std::memory_order_release);
+  }
+  return true;
+}
+
+Slots& Journal::marker_slots() {
+  if (!reserve(&marker(0), kStreams * sizeof(Marker))) throw std::runtime_error("there is no room left in " + path_);
+  return marker_slots_;
+}
+
+// A child must neither write to its parent's journal nor keep the owner's lock alive. It inherits the mapping all the
+// same, or another fork handler might put something in its place before this one replaces it.
 void Journal::detach_in_child() {
   new (&kinds_mutex) std::mutex;
   if (const Journal* journal = current_.exchange(nullptr)) {
     const size_t size = Offsets(journal->sizes_).end;
-    ::mmap(journal->bytes_, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
+    ::mmap(journal->bytes_, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED | MAP_NORESERVE, -1,
+           0);
   }
 }
 
 Record* Journal::take_record(bool thread) {
-  if (const int slot = thread ? thread_slots_.take() : -1; slot >= 0) return &record(slot);
-  const int slot = node_slots_.take();
-  return slot < 0 ? nullptr : &record(sizes_.threads + slot);
+  const size_t first = thread ? 0 : sizes_.threads;
+  const int slot = (thread ? thread_slots_ : node_slots_).take([&](uint32_t fresh) {
+    return reserve(&record(first + fresh), sizeof(Record));
+  });
+  return slot >= 0 ? &record(first + slot) : nullptr;
 }
 
 void Journal::give_back(Record& freed) {
@@ -193,10 +225,13 @@ uint32_t Journal::add_text(uint32_t tag, std::string_view bytes) {
   std::string padded(bytes);
   padded.resize((padded.size() + 7) / 8 * 8);
   const size_t size = sizeof(TextEntry) + padded.size();
-  const uint64_t offset = add(header().text_used, size);
-  if (offset + size > sizes_.text_bytes) return UINT32_MAX;
+  uint64_t offset = load(header().text_used);
+  char* place;
+  do {
+    place = bytes_ + Offsets(sizes_).text + offset;
+    if (offset + size > sizes_.text_bytes || !reserve(place, size)) return UINT32_MAX;
+  } while (!std::atomic_ref(header().text_used).compare_exchange_weak(offset, offset + size));
 
-  char* place = bytes_ + Offsets(sizes_).text + offset;
   TextEntry entry{.tag = 0, .length = static_cast<uint32_t>(bytes.size())};
   store_words(place, &entry, sizeof entry);
   store_words(place + sizeof entry, padded.data(), padded.size());
@@ -214,11 +249,15 @@ void Journal::add_site(Site site, const SiteEntry& entry) {
 }
 
 void Journal::note(std::string_view kind, std::string_view text, Id thread, Site site) {
-  const uint64_t index = add(header().event_count, 1);
+  auto* const events = reinterpret_cast<Event*>(bytes_ + Offsets(sizes_).events);
+  uint64_t index = load(header().event_count);
+  do {
+    if (!reserve(&events[index % sizes_.events], sizeof(Event))) return;
+  } while (!std::atomic_ref(header().event_count).compare_exchange_weak(index, index + 1));
   Event event{.number = 0, .time_ns = now_ns(), .thread = thread, .site = site};
   set_text(event.kind, kind);
   set_text(event.text, text);
-  Event& shared = reinterpret_cast<Event*>(bytes_ + Offsets(sizes_).events)[index % sizes_.events];
+  Event& shared = events[index % sizes_.events];
   store_words(&shared, &event, sizeof event);
   store(shared.number, index + 1);
 }

@@ -1,10 +1,12 @@
 // The writing side of a process's journal.
 //
-// Contract: once it is open, recording takes no lock and makes no system call. A journal is never unmapped or freed,
-// so a pointer to it or into it stays valid. After a fork the old one becomes private memory that nobody reads, and
-// `current()` is null until the child opens its own.
+// Contract: once it is open, recording takes no lock, and makes system calls only when it first uses a page. If there
+// is no room for that, the journal counts as full. It is never unmapped or freed, so a pointer to it or into it stays
+// valid. After a fork the old one becomes private memory that nobody reads, and `current()` is null until the child
+// opens its own.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -21,7 +23,8 @@ Kind intern_kind(std::string_view name);
 class Slots {
  public:
   Slots(uint32_t count, uint64_t& high_water);
-  int take();  // Negative if there is none.
+  // Negative if there is none, or if `prepare` refuses one that has never been used.
+  int take(const std::function<bool(uint32_t)>& prepare = {});
   void give_back(uint32_t slot);
 
  private:
@@ -44,7 +47,7 @@ class Journal {
   Header& header() const { return *reinterpret_cast<Header*>(bytes_); }
   Record& record(size_t slot) const { return reinterpret_cast<Record*>(bytes_ + Offsets::records)[slot]; }
   Marker& marker(size_t slot) const { return reinterpret_cast<Marker*>(bytes_ + Offsets::markers)[slot]; }
-  Slots& marker_slots() { return marker_slots_; }
+  Slots& marker_slots();  // Makes room for all the markers, or throws.
 
   Id new_id(bool thread) { return next_id_.fetch_add(2, std::memory_order_relaxed) + thread; }
   Record* take_record(bool thread);  // Null if the table is full.
@@ -66,8 +69,10 @@ class Journal {
  private:
   Journal(char* bytes, const Sizes& sizes, std::string path, std::string problem);
   uint32_t add_text(uint32_t tag, std::string_view bytes);
+  bool reserve(const void* place, size_t size);
   static void detach_in_child();
 
+  static constexpr size_t kPage = 4096;
   static constexpr uint32_t kQuiet = 0, kRoused = 1, kDozing = 2;
   static inline std::atomic<Journal*> current_{nullptr};
 
@@ -75,6 +80,9 @@ class Journal {
   Sizes sizes_;
   std::string path_;
   std::string problem_;
+  std::vector<std::atomic<bool>> reserved_;  // By page.
+  std::atomic<size_t> pages_ = 0;
+  std::atomic<int64_t> refused_until_ns_ = 0;
   Slots thread_slots_;
   Slots node_slots_;
   Slots marker_slots_;

@@ -40,8 +40,8 @@ struct Sizes {
   uint32_t text_bytes;
 };
 
-inline constexpr Sizes kMainSizes{.threads = 512, .nodes = 2560, .events = 128, .text_bytes = 512 << 10};
-inline constexpr Sizes kWorkerSizes{.threads = 32, .nodes = 384, .events = 32, .text_bytes = 48 << 10};
+// The file is sparse, so only the pages that are used take room.
+inline constexpr Sizes kSizes{.threads = 8192, .nodes = 16384, .events = 128, .text_bytes = 512 << 10};
 
 struct KindEntry {
   char name[24];
@@ -105,6 +105,7 @@ struct Header {
   Mailbox mailbox;
   GilEntry gil;
   StacksEntry stacks;
+  int64_t asked_until_ns;  // Written by a watcher. Until then the agent looks into its threads' loops and waits.
 };
 
 struct Marker {
@@ -135,9 +136,11 @@ enum Flag : uint16_t {
   kWorking = 1 << 5,
   kStream = 1 << 6,
   kMoreEdges = 1 << 7,  // Not a node: further edges of the node with this id and generation.
+  kPausing = 1 << 8,    // In a sleep or a call that gives up. With no wait, `deadline_ns` is when, if that is known.
+  kAgain = 1 << 9,      // It has paused there before, and made no progress since.
 };
 
-enum class State : uint16_t { none, worker, blocked, queued, running, awaiting_done };
+enum class State : uint16_t { none, worker, blocked, queued, running, awaiting_done, timer, housekeeper, unnamed };
 
 // The fields that every wait changes come first, so that it can leave the rest alone.
 struct Body {
@@ -212,8 +215,6 @@ struct Offsets {
 };
 
 static_assert(sizeof(Header) <= Offsets::markers && sizeof(Record) == 384 && sizeof(Event) == 192);
-static_assert(8 * Offsets(kMainSizes).end + 64 * Offsets(kWorkerSizes).end < 32'000'000,
-              "8 ranks with 8 loader workers each must fit in half of Docker's default /dev/shm");
 
 template <typename T>
 T load(const T& word) {

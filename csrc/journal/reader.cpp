@@ -125,7 +125,7 @@ Image Reader::read(Depth depth) const {
   read_header(image);
   const Header& header = image.header;
   read_records(0, header.threads_used, image.records);
-  // Threads spill into the node table once their own is full.
+  // In the journals of earlier releases, threads spill into the node table once their own is full.
   if (depth != Depth::threads || header.threads_used == header.sizes.threads) {
     read_records(header.sizes.threads, header.nodes_used, image.records);
   }
@@ -157,6 +157,12 @@ void Reader::fail_wait(uint64_t serial, std::string_view message) const {
       !write_at(file, offset, &serial, sizeof serial)) {
     throw_errno(path_);
   }
+}
+
+void Reader::ask(double seconds) const {
+  const int64_t until_ns = now_ns() + to_ns(seconds);
+  const File file = reopen(file_, O_WRONLY);
+  if (!file || !write_at(file, offsetof(Header, asked_until_ns), &until_ns, sizeof until_ns)) throw_errno(path_);
 }
 
 std::string Reader::read_stacks(const Header& header) const {

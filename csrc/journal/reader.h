@@ -52,6 +52,9 @@ class Reader {
   Image read(Depth depth) const;
   void fail_wait(uint64_t serial, std::string_view message) const;
 
+  // Has the process's agent look into its threads' loops and waits for that long.
+  void ask(double seconds) const;
+
   // Asks the process's watchdog thread for stacks, and sleeps until it answers or the time is up.
   std::optional<std::string> ask_for_stacks(double timeout) const;
 

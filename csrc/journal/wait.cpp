@@ -62,7 +62,8 @@ Thread::Thread(Journal& journal) {
   entry_.body.kind = kind;
   entry_.body.index = static_cast<uint32_t>(::syscall(SYS_gettid));
   entry_.body.since_ns = now_ns();
-  set_name("thread-" + std::to_string(entry_.body.index));
+  set_text(entry_.body.name, "thread-" + std::to_string(entry_.body.index));
+  set_state(State::unnamed);
 }
 
 Thread::~Thread() {
@@ -71,12 +72,29 @@ Thread::~Thread() {
 
 void Thread::set_name(std::string_view name) {
   set_text(entry_.body.name, name);
+  if (entry_.body.state == State::unnamed) entry_.body.state = State::none;
   entry_.publish();
 }
 
-void Thread::become_worker() {
-  entry_.body.state = State::worker;
+void Thread::set_state(State state) {
+  entry_.body.state = state;
   entry_.publish();
+}
+
+void Thread::begin_pause(bool again, double seconds, Site site) {
+  const int64_t now = clock_.now();
+  pause_ = {static_cast<uint16_t>(kPausing | (again ? kAgain : 0)), site, seconds > 0 ? now + to_ns(seconds) : 0};
+  if (!innermost_) entry_.body.since_ns = now;
+  show(kWaitBytes);
+}
+
+void Thread::end_pause() {
+  pause_ = {};
+  show(kWaitBytes);
+}
+
+bool Thread::waits_without_timeout() const {
+  return innermost_ && !(innermost_->deadline_ns_ && (innermost_->flags_ & kUnprovable));
 }
 
 void Thread::set_activity(Activity activity) {
@@ -101,7 +119,7 @@ void Thread::sleep(uint32_t bell, std::optional<int64_t> duration_ns, bool polls
 
 void Thread::show(size_t bytes) {
   Body& body = entry_.body;
-  body.flags = activity_.working ? kWorking : 0;
+  body.flags = (activity_.working ? kWorking : 0) | pause_.flags;
   if (const Wait* wait = innermost_) {
     body.serial = wait->serial_;
     body.since_ns = wait->since_ns_;
@@ -113,7 +131,8 @@ void Thread::show(size_t bytes) {
     entry_.set_edges(wait->targets());
   } else {
     body.serial = 0;
-    body.site = activity_.site;
+    body.deadline_ns = pause_.until_ns;
+    body.site = pause_.site ? pause_.site : activity_.site;
     entry_.set_edges({});
   }
   entry_.publish(bytes);

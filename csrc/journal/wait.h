@@ -38,7 +38,8 @@ class Thread {
   Record& record() const { return entry_.record(); }
   Journal& journal() const { return entry_.journal(); }
   void set_name(std::string_view name);
-  void become_worker();
+  void set_state(State state);
+  void become_worker() { set_state(State::worker); }
   bool is_worker() const { return entry_.body.state == State::worker; }
   void count_progress() { store(record().progress, load(record().progress) + 1); }
 
@@ -51,6 +52,11 @@ class Thread {
   };
   const Activity& activity() const { return activity_; }
   void set_activity(Activity activity);
+
+  // A pause is a sleep, or a call that may give up. `seconds` and `site` are 0 if they are not known.
+  void begin_pause(bool again, double seconds, Site site);
+  void end_pause();
+  bool waits_without_timeout() const;
 
   // To sleep without missing a ring: read the bell, check the condition, then sleep. A signal also ends the sleep.
   uint32_t bell() const { return load(record().bell); }
@@ -69,6 +75,11 @@ class Thread {
   QuickClock clock_;
   Wait* innermost_ = nullptr;
   uint64_t last_serial_;
+  struct {
+    uint16_t flags = 0;
+    Site site = 0;
+    int64_t until_ns = 0;
+  } pause_;
 
   // The last wait, if it timed out. One that repeats it before `until_ns` keeps its start.
   struct {

@@ -79,8 +79,7 @@ void GilWatch::hide() {
 // Threads come and go only while they hold the GIL or are ending, so the table holds still enough for this.
 journal::Record* GilWatch::record_of(int tid) {
   const journal::Header& header = journal_.header();
-  size_t count = journal::load(header.threads_used);
-  if (count == journal_.sizes().threads) count += journal::load(header.nodes_used);
+  const size_t count = journal::load(header.threads_used);
   for (size_t slot = 0; slot < count; ++slot) {
     journal::Body body;
     journal::load_words(&body, &journal_.record(slot).body, offsetof(journal::Body, edges));

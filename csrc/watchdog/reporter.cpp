@@ -36,6 +36,10 @@ bool Reporter::has_other_watcher() const {
   return journal::is_flocked(watcher_lock_) || journal::is_flocked(journal::watcher_lock_path(journal_path_));
 }
 
+bool Reporter::has_lost_watcher() const {
+  return ::access(watcher_lock_.c_str(), R_OK) == 0 && !has_other_watcher();
+}
+
 bool Reporter::running() {
   if (!pid_) return false;
   int status = 0;

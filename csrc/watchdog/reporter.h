@@ -18,6 +18,7 @@ class Reporter {
   // Also reaps it once it has ended.
   bool running();
   bool has_other_watcher() const;
+  bool has_lost_watcher() const;
   int pid() const { return pid_; }
 
  private:

@@ -1,17 +1,12 @@
 #include "watchdog/sampler.h"
 
+#include "graph/thresholds.h"
+
 namespace hangsafe::watchdog {
 namespace {
 
 constexpr double kShortestInterval = 0.08;
 
-// Shares of a core. A thread that only wakes to poll, or to ask for the GIL, runs for microseconds at each turn.
-constexpr double kOwnShare = 0.01;
-constexpr double kNotableShare = 0.05;
-constexpr double kBusyShare = 0.3;
-constexpr double kRealTurnSeconds = 300e-6;
-
-constexpr double kNotableBytesPerSecond = 16384;  // More than a heartbeat's log lines.
 constexpr double kTickSeconds = 0.01;
 
 int thread_id_of(const journal::Snapshot::Source& source) {
@@ -72,12 +67,12 @@ Sampler::Effort Sampler::sample_task(int tid, Task& task, double seconds) {
 
   const double cpu = (task.usage.cpu_ns - before.cpu_ns) * 1e-9;
   const double turn = cpu / std::max<uint64_t>(task.usage.turns - before.turns, 1);
-  const double share = turn >= kRealTurnSeconds || cpu / seconds >= kBusyShare ? cpu / seconds : 0;
+  const double share = turn >= thresholds::REAL_TURN_S || cpu / seconds >= thresholds::BUSY_SHARE ? cpu / seconds : 0;
   const uint64_t bytes =
       task.usage.file_bytes - std::min(task.usage.file_bytes, before.file_bytes) + socket_traffic(task);
   return {
-      .own = share >= kOwnShare || bytes > 0,
-      .notable = share >= kNotableShare || bytes / seconds >= kNotableBytesPerSecond,
+      .own = share >= thresholds::OWN_SHARE || bytes > 0,
+      .notable = share >= thresholds::WORK_SHARE || bytes / seconds >= thresholds::WORK_BYTES_PER_S,
   };
 }
 
@@ -133,7 +128,7 @@ bool Sampler::sample_children(double seconds) {
     child.ticks = ticks;
   }
   // One tick can come from a single wake-up.
-  return most > 1 && most * kTickSeconds / seconds >= kNotableShare;
+  return most > 1 && most * kTickSeconds / seconds >= thresholds::WORK_SHARE;
 }
 
 void Sampler::annotate(journal::Snapshot& snapshot) const {

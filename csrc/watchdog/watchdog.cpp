@@ -116,8 +116,7 @@ void Watchdog::tick() {
 // A hint only, so it reads single words and takes no consistent copy.
 Watchdog::Waits Watchdog::scan_waits(int64_t now) const {
   const journal::Header& header = journal_.header();
-  size_t count = load(header.threads_used);
-  if (count == journal_.sizes().threads) count += load(header.nodes_used);
+  const size_t count = load(header.threads_used);
   Waits waits;
   for (size_t slot = 0; slot < count; ++slot) {
     const journal::Body& shared = journal_.record(slot).body;
@@ -159,7 +158,7 @@ void Watchdog::examine(bool sample) {
 // Stalls are the watcher's to report, as it has more evidence. Only the interpreter's exit cannot wait for one.
 void Watchdog::act_on(const graph::Finding& finding, const journal::Snapshot& snapshot) {
   const bool deadlock = finding.verdict == graph::Verdict::deadlock;
-  if (finding.verdict == graph::Verdict::slow) return;
+  if (!deadlock && finding.verdict != graph::Verdict::stalled) return;
   uint64_t victim = deadlock && options_.raise_deadlocks ? finding.victim : 0;
   for (const graph::Node& node : snapshot.nodes) {
     const bool exiting = node.wait && node.wait->exiting && node.provable;

@@ -34,6 +34,7 @@ class Watchdog {
 
   // Starts the thread, unless that has been done. Calls of this and `stop` must take turns.
   void start();
+  bool is_needed() const { return !thread_.joinable() && !stopping_ && reporter_.has_lost_watcher(); }
 
   // Ends the thread, marks the journal as exited, and removes it unless a watcher still needs it.
   void stop();

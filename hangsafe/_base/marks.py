@@ -6,18 +6,24 @@ SELF = "self"  # The recording process. Its text is the pid of its multiprocessi
 PID = "pid"  # Another process, by its pid.
 OPEN = "open"  # Any thread may end a wait for it; its holders are the likely ones. Its text is a remark.
 SHARED = "shared"  # The same for any process. Its text is equal in all that share it.
-ALARM = "alarm"  # As OPEN, with a signal due.
 LOCK = "lock"  # Its text names the holder, if that has ended.
 SHARED_LOCK = "shared-lock"  # Its text is equal in all processes that share it.
 FORKED = "forked"  # It needs a thread that a fork left behind, which its text names.
 INHERITED = "inherited"  # A lock that the thread which forked has held since before that.
+QUEUED = "queued"  # A future whose task has not started, and which any thread may yet cancel.
 WORKERS = "workers"  # An executor or a process pool. Its text, if any, is the key of the pipe that brings it tasks.
 WORKER = "worker"  # The recording process takes tasks from the pipe whose key is its text.
-RELEASERS = "releasers"  # The threads that might release a lock which they do not hold.
 DEATH = "death"  # How a thread or task ended. Its site is where.
 CHILD_EXIT = "child-exit"  # A child's pid and exit code.
-TASK = "task"  # An asyncio task. Its site is where it awaits.
-SLEEP_WITH_TIMER = "sleep-timer"  # The text of a task that sleeps while some callback is soon due.
+TASK = "task"  # An asyncio task. Its site is where it awaits, and its text "sleep" if that is what it does.
+HANDLERS = "handlers"  # The process has signal handlers of its own.
+TIMER = "timer"  # "THREAD SINCE_NS DUE_NS IS_OWN REPEATS"
+TURN = "turn"  # "THREAD STATE AT_NS LOOKS_FOR SPENT_NS IS_BUSY". Its name says what moved, and its site is the loop's.
+
+# A turn's state.
+NEW, SAME, MOVED, OPAQUE = "new", "same", "moved", "opaque"
+# What it looked for outside its process's memory.
+FOR_NOTHING, FOR_SOMETHING, FOR_CHILD, FOR_LOCK = "nothing", "something", "child", "file-lock"
 
 
 def mark(role: str, text: object = "") -> str:

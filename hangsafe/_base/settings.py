@@ -7,11 +7,15 @@ from __future__ import annotations
 
 import os
 
+from hangsafe._base.notices import say_once
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable, Mapping
 
 PREFIX = "HANGSAFE_"
+# "PID NAMESPACE" of `hangsafe run`. Without the prefix, since the first release refuses a name that it does not know.
+TRACER = "_HANGSAFE_TRACER"
 
 
 class Settings:
@@ -169,18 +173,26 @@ def parse(field: str, text: str, source: str) -> object:
         raise ValueError(f"{source} is {text!r}, but must be {error}") from None
 
 
+def unknown_variables(environ: Mapping[str, str]) -> list[str]:
+    """A warning for each. Kubernetes sets some for a Service that is called hangsafe, and those get none."""
+    known = [PREFIX + field.upper() for field in _PARSERS]
+    services = [name.removesuffix("SERVICE_HOST") for name in environ if name.endswith("_SERVICE_HOST")]
+    injected = tuple(f"{service}{word}" for service in services for word in ("SERVICE_", "PORT"))
+    unknown = [
+        name for name in environ if name.startswith(PREFIX) and name not in known and not name.startswith(injected)
+    ]
+    return [f"the variable {name} is unknown, and is ignored; did you mean {nearest(name, known)}?" for name in unknown]
+
+
 def load(environ: Mapping[str, str]) -> Settings:
     """Read settings from `environ`, where an empty value means the default."""
     fields = {PREFIX + field.upper(): field for field in _PARSERS}
     values = _defaults(environ)
-    for variable in environ:
-        if not variable.startswith(PREFIX):
-            continue
-        if variable not in fields:
-            guess = nearest(variable, fields)
-            raise ValueError(f"unknown environment variable {variable}; did you mean {guess}?")
-        if environ[variable].strip():
-            values[fields[variable]] = parse(fields[variable], environ[variable], variable)
+    for variable, field in fields.items():
+        if environ.get(variable, "").strip():
+            values[field] = parse(field, environ[variable], variable)
+    for warning in unknown_variables(environ):
+        say_once(warning)
     return Settings(values)
 
 

@@ -1,16 +1,18 @@
 """What a hang means, and how to say it. Loads neither NumPy nor CuPy.
 
-Data flows one way. Sources fill a `graph.Graph`, the native solver's verdict on it is a `hang.Hang`,
-`describe` makes that a `report.Report`, and `text` renders it.
+Data flows one way. Sources give `facts`, from which a watcher's policy draws a `graph.Graph`. Its verdict on that is a
+`hang.Hang`, `describe` makes that a `report.Report`, and `text` renders it.
 """
 
 from __future__ import annotations
 
+import os
 import sys
 from typing import TYPE_CHECKING
 
 from .describe import describe, job_name, timestamp
 from .hang import frozen_hangs
+from .masking import masked_report
 from .report import Cause, Job, Report
 from .sites import Site
 
@@ -20,6 +22,10 @@ if TYPE_CHECKING:
 
 def deadlock_report(snapshot: Snapshot) -> Report:
     """What a DeadlockError carries, from this process's frozen snapshot."""
+    return masked_report(_unmasked_report(snapshot), os.environ)
+
+
+def _unmasked_report(snapshot: Snapshot) -> Report:
     job = Job(job_name(sys.orig_argv), snapshot["pid"])
     incident = snapshot["incident"]
     message = incident["message"] if incident else ""

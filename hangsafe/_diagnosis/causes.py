@@ -12,7 +12,7 @@ from .naming import tell_apart
 from .report import Cause
 from .rule import CYCLE, IF_EXPECTED, ROOT, STALL, Rule, cycle_through, noted_at_exit, roots_of, uncaught_error
 from .sites import Site
-from .vocabulary import awaited, doing, duration, label, listed, opening_label, relation, time_limit
+from .vocabulary import awaited, doing, duration, label, listed, opening_label, relation
 
 
 def _excused_by(excuse: str) -> Callable[[Hang], bool]:
@@ -27,15 +27,23 @@ def _is_long_sleep(hang: Hang) -> bool:
 def _sleep_words(hang: Hang) -> dict[str, object]:
     """Whether it is one sleep or a loop of short ones is not known here, so the words must fit both."""
     root, first = hang.roots[0], hang.waiters[0]
-    waiter, limit = hang.reached[root], time_limit(root)
-    if waiter is first and limit:
-        return {"asleep": f"It waits {limit}."}
-    if waiter and limit:
-        return {"asleep": f"It is held up by {label(waiter)}{_at(waiter)}, which waits for {label(root)} {limit}."}
     if root is first and root.wait and root.wait["kind"] == "sleep":
         seconds = duration(hang.graph.waited(root))
         return {"opening": f"{opening_label(root)} has been sleeping{_at(root)} for {seconds}.", "asleep": ""}
     return {"asleep": f"It is held up by {_in_role(hang, root)}{_at(root)}, which is sleeping."}
+
+
+def _excused(hang: Hang) -> Node | None:
+    """The nearest node for which the policy has said why it does not count as stalled."""
+    nodes = (node for node in hang.graph.reach(hang.waiters) if "why" in node.facts)
+    return next(nodes, None) if hang.verdict == "slow" else None
+
+
+def _excuse_words(hang: Hang) -> dict[str, object]:
+    node = _excused(hang)
+    assert node
+    is_other = node.kind == "thread" and node is not hang.waiters[0]
+    return {"why": f"It is held up by {_in_role(hang, node)}{_at(node)}. " * is_other + node.facts["why"]}
 
 
 def _lock_order_words(hang: Hang) -> dict[str, object]:
@@ -87,6 +95,14 @@ CAUSES = [
         _gil_sites,
     ),
     Rule("terminal-input", _excused_by("terminal"), ROOT, "answer the prompt."),
+    Rule(
+        "wait-unseen",
+        lambda hang: (node := _excused(hang)) is not None and node.excuse == "work",
+        "{why}",
+        "allow ptrace, for a firmer verdict.",
+        _excuse_words,
+    ),
+    Rule("long-sleep", lambda hang: bool(_excused(hang)), "{why}", "let it finish." + IF_EXPECTED, _excuse_words),
     Rule("long-sleep", _is_long_sleep, "{asleep}", "let it finish, or have it pause less." + IF_EXPECTED, _sleep_words),
     Rule(
         "long-work",

@@ -13,6 +13,8 @@ from .sites import Site
 
 if TYPE_CHECKING:
     from hangsafe._native import NodeData, WaitData
+else:
+    NodeData = dict[str, Any]  # as saved facts are read
 
 
 @dataclass(eq=False)

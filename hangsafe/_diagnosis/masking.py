@@ -2,7 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import re
+from collections.abc import Mapping
+from dataclasses import is_dataclass, replace
+from typing import Any
+
+from .report import Report
 
 MASK = "***"
 
@@ -14,41 +20,71 @@ _SECRET_NAME = re.compile(
 )
 _VALUE = r"""("[^"]*"|'[^']*'|[^\s&;,]+)"""
 _ASSIGNMENT = re.compile(rf"""(?<![\w.-])(?P<name>--[\w.-]+\s+(?!-)|[\w.-]+["']?\s*[=:]\s*)(?={_VALUE})""")
+_NO_ASSIGNMENT = re.compile(r"[\w.-]+(\.py:\d|Error:|Exception:)")  # such as auth.py:12, or KeyError: 'name'
+_LOGIN = re.compile(r"""(?P<before>(?<![\w-])(-[uU]|--(proxy-)?user)[\s=,"']*)[^\s:"'-][^\s:"']*:(?!//)[^\s"']+""")
 _SECRET_SHAPES = [
-    re.compile(r"(?<=://)[^/\s]+(?=@)"),  # the user and password in a URL
-    re.compile(r"(?:(?<=Bearer )|(?<=Basic ))[\w.~+/=-]+"),
-    re.compile(r"\b(hf_|gh[opsu]_|github_pat_|glpat-|sk-|xox[abp]-|AKIA|ASIA|eyJ)[\w.-]{16,}"),
+    re.compile(r"(?P<before>://)[^/\s]+(?=@)"),  # the user and password in a URL
+    re.compile(r"(?P<before>\b(Bearer|Basic) )[\w.~+/=-]+"),
+    re.compile(
+        r"(?P<before>\b)(hf_(?=[A-Za-z0-9]{16})|gh[opsu]_|github_pat_|glpat-|sk-|xox[abp]-|AKIA|ASIA|eyJ)[\w.-]{16,}"
+    ),
+    # A webhook's URL is its key.
+    re.compile(r"""(?P<before>://([^/\s]*hooks?\b[^/\s]*/|[^\s"']*?/(\w*hooks?|bot(?=\d+:))/?))[^\s"']+"""),
+    _LOGIN,
 ]
 _SHORTEST_SECRET = 6
 
 
-def masked_variables(variables: dict[str, str], everything: dict[str, str]) -> dict[str, str]:
-    return {name: MASK if _SECRET_NAME.search(name) else _masked(text, everything) for name, text in variables.items()}
+class Mask:
+    """Masks text, or all the text in dataclasses, dicts and lists. `variables` are the job's."""
+
+    def __init__(self, variables: Mapping[str, str]) -> None:
+        named = (
+            text for name, text in variables.items() if name not in ("PWD", "OLDPWD") and _SECRET_NAME.search(name)
+        )
+        self._secrets = sorted((text for text in named if len(text) >= _SHORTEST_SECRET), key=len, reverse=True)
+        self._text = functools.cache(self._masked)
+
+    def __call__(self, value: Any) -> Any:
+        if is_dataclass(value) and not isinstance(value, type):
+            return replace(value, **self(vars(value)))
+        if isinstance(value, dict):
+            return {name: self(item) for name, item in value.items()}
+        if isinstance(value, list):
+            return [self(item) for item in value]
+        return self._text(value) if isinstance(value, str) else value
+
+    def variables(self, variables: Mapping[str, str]) -> dict[str, str]:
+        return {name: MASK if _SECRET_NAME.search(name) else self(text) for name, text in variables.items()}
+
+    def command(self, command: list[str]) -> list[str]:
+        words = []
+        for previous, word in zip(["", *command], command, strict=False):
+            name, equals, _ = word.partition("=")
+            is_option = re.fullmatch(r"-[\w.-]+", previous) and not word.startswith("--")
+            if (is_option and _SECRET_NAME.search(previous)) or _LOGIN.fullmatch(f"{previous} {word}"):
+                words.append(MASK)
+            elif equals and re.fullmatch(r"[\w.+-]+", name) and _SECRET_NAME.search(name):
+                words.append(f"{name}={MASK}")
+            else:
+                words.append(self(word))
+        return words
+
+    def _masked(self, text: str) -> str:
+        """Masks the values of secret variables, anything shaped like a secret, and whatever follows a secret's name."""
+        for secret in self._secrets:
+            text = text.replace(secret, MASK)
+        for shape in _SECRET_SHAPES:
+            text = shape.sub(lambda match: match["before"] + MASK, text)  # a template needs an import, even at exit
+        kept, position = [], 0
+        for match in _ASSIGNMENT.finditer(text):
+            is_secret = _SECRET_NAME.search(match["name"]) and not _NO_ASSIGNMENT.match(text, match.start())
+            if match.start() >= position and is_secret:
+                kept += [text[position : match.end()], MASK]
+                position = match.end(2)
+        return "".join([*kept, text[position:]])
 
 
-def masked_command(command: list[str], variables: dict[str, str]) -> list[str]:
-    words = []
-    for previous, word in zip(["", *command], command, strict=False):
-        name, equals, _ = word.partition("=")
-        if re.fullmatch(r"-[\w.-]+", previous) and _SECRET_NAME.search(previous) and not word.startswith("--"):
-            words.append(MASK)
-        elif equals and re.fullmatch(r"[\w.+-]+", name) and _SECRET_NAME.search(name):
-            words.append(f"{name}={MASK}")
-        else:
-            words.append(_masked(word, variables))
-    return words
-
-
-def _masked(text: str, variables: dict[str, str]) -> str:
-    """Masks the values of secret variables, anything shaped like a secret, and whatever follows a secret's name."""
-    for name, value in variables.items():
-        if len(value) >= _SHORTEST_SECRET and name not in ("PWD", "OLDPWD") and _SECRET_NAME.search(name):
-            text = text.replace(value, MASK)
-    for shape in _SECRET_SHAPES:
-        text = shape.sub(MASK, text)
-    kept, position = [], 0
-    for match in _ASSIGNMENT.finditer(text):
-        if match.start() >= position and _SECRET_NAME.search(match["name"]):
-            kept += [text[position : match.end()], MASK]
-            position = match.end(2)
-    return "".join([*kept, text[position:]])
+def masked_report(report: Report, variables: Mapping[str, str]) -> Report:
+    """Every report passes through here before anyone sees it. Its facts were masked as they were packed."""
+    return replace(Mask(variables)(replace(report, facts=None)), facts=report.facts)

@@ -3,20 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-import types
-import typing
 from dataclasses import dataclass, field
 from typing import Any
 
+from .decoding import ReportError, decode
 from .schedule import Schedule
 from .sites import Site
 
 VERSION = 1
-
-
-class ReportError(ValueError):
-    """The data is not a report that this release can read."""
 
 
 @dataclass
@@ -87,6 +81,14 @@ class Event:
 
 
 @dataclass
+class SavedFacts:
+    version: int
+    stall_after: float
+    kill_after: float
+    looks: str  # a list of `facts.Look`, as JSON, compressed by zlib and then in base64
+
+
+@dataclass
 class Report:
     verdict: str
     summary: str
@@ -100,6 +102,7 @@ class Report:
     environment: dict[str, Any] = field(default_factory=dict)
     events: list[Event] = field(default_factory=list)
     schedule: Schedule | None = None  # under which `hangsafe explore` found it
+    facts: SavedFacts | None = None
 
     def to_json(self) -> dict[str, Any]:
         return {"version": VERSION, **dataclasses.asdict(self)}
@@ -111,30 +114,4 @@ class Report:
             raise ReportError('expected a JSON object with a "version"')
         if data["version"] != VERSION:
             raise ReportError(f"its version is {data['version']!r}, and this hangsafe reads version {VERSION}")
-        return _decode(cls, data, "report")
-
-
-_field_types = functools.cache(typing.get_type_hints)
-
-
-def _decode(expected: Any, value: Any, where: str) -> Any:
-    origin, arguments = typing.get_origin(expected), typing.get_args(expected)
-    if origin is types.UnionType:
-        return None if value is None else _decode(arguments[0], value, where)
-    if expected is float and type(value) is int and abs(value) < 2**63:
-        return float(value)
-    shape = dict if dataclasses.is_dataclass(expected) else origin or expected
-    if type(value) is not shape:
-        raise ReportError(f"{where} should be a {shape.__name__}, but is a {type(value).__name__}")
-    if origin is list:
-        return [_decode(arguments[0], item, f"{where}[{number}]") for number, item in enumerate(value)]
-    if not (isinstance(expected, type) and dataclasses.is_dataclass(expected)):
-        return value
-    values = {}
-    for member in dataclasses.fields(expected):
-        if member.name in value:
-            member_type = _field_types(expected)[member.name]
-            values[member.name] = _decode(member_type, value[member.name], f"{where}.{member.name}")
-        elif member.default is member.default_factory:  # both are MISSING
-            raise ReportError(f'{where} has no "{member.name}"')
-    return expected(**values)
+        return decode(cls, data, "report")

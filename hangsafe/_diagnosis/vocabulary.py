@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from hangsafe._base import marks
-
 from .graph import Graph, Node
 
 
@@ -100,8 +98,6 @@ def doing(graph: Graph, root: Node, verdict: str) -> str:
         return root.facts["doing"]
     if root.gone:
         return "is gone"
-    if root.excuse == "sleep" and (limit := time_limit(root)):
-        return f"is waited for {limit}"
     if root.excuse == "work" and root.data.get("detail"):
         return f"is working on {root.data['detail']}"
     if phrase := DOINGS.get(root.excuse or root.data.get("state", "")):
@@ -110,11 +106,6 @@ def doing(graph: Graph, root: Node, verdict: str) -> str:
         return f"waits for {awaited(graph, root)}"
     moving = "is making progress" if verdict == "slow" else "is not moving"
     return f'{moving}; the last op that it started is "{root.stream_op[0]}"' if root.stream_op else moving
-
-
-def time_limit(node: Node) -> str:
-    """For an event or the like that has the excuse of a sleep, what ends the wait for it."""
-    return "until an alarm goes off" if node.mark[0] == marks.ALARM else "with a timeout" if node.is_guess else ""
 
 
 def listed(phrases: list[str], limit: int = 3) -> str:

@@ -11,6 +11,7 @@ import sys
 
 from hangsafe import _native
 from hangsafe._base import settings
+from hangsafe._base.notices import say_once
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -31,6 +32,9 @@ def start() -> None:
     options = settings.current()
     if "NCCL_SET_THREAD_NAME" not in os.environ:
         os.putenv("NCCL_SET_THREAD_NAME", "1")  # Only their names tell NCCL's spinning threads from ones that work.
+    pid, _, namespace = os.environ.get(settings.TRACER, "").partition(" ")
+    if pid.isdecimal() and namespace == _pid_namespace():
+        _native.allow_tracer(int(pid))  # Under Yama, the py-spy that the watcher starts needs this consent.
     is_child = _is_multiprocessing_child()
     problem = _native.start(
         directory=os.fsencode(options.journal_dir),
@@ -42,9 +46,9 @@ def start() -> None:
         lazy_watchdog=lazy_watchdog,
     )
     if problem:
-        warn(
+        say_once(
             f"{problem}. Deadlocks still raise, but no watcher can see this process. "
-            "Set HANGSAFE_JOURNAL_DIR to a private folder with 2 MB free."
+            "Set HANGSAFE_JOURNAL_DIR to a private folder with more room."
         )
     if _forked_from is not None:
         _native.note("fork", f"forked from pid {_forked_from}")
@@ -90,6 +94,13 @@ def finish_child() -> None:
 def warn(message: str) -> None:
     if sys.stderr is not None:
         print(f"hangsafe: {message}", file=sys.stderr, flush=True)
+
+
+def _pid_namespace() -> str | None:
+    try:
+        return str(os.stat("/proc/self/ns/pid").st_ino)
+    except OSError:
+        return None
 
 
 def _is_multiprocessing_child() -> bool:

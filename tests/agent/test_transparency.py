@@ -6,7 +6,7 @@ import textwrap
 
 import pytest
 
-from hangsafe._record.agent.launch import BOOT, job_variables
+from hangsafe._base.injection import BOOT, job_variables
 from tests.jobs import run
 
 PROBE = """

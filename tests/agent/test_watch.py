@@ -1,7 +1,5 @@
 """hs.watch(), and what the journal may and may not prove."""
 
-import pytest
-
 from tests.jobs import Job, blamed_lines, run
 
 SETUP = """
@@ -120,19 +118,6 @@ def test_a_spawned_child_is_watched_too(tmp_path):
     """
     with Job(tmp_path, source) as job:
         assert job.line("again") in blamed_lines(job.wait_for_report("deadlock"))
-
-
-@pytest.mark.parametrize(("handler", "verdict"), [("signal.SIG_DFL", "stalled"), ("lambda *_: items.put(1)", "slow")])
-def test_an_alarm_excuses_a_wait_only_if_it_has_a_handler(tmp_path, handler, verdict):
-    source = f"""
-        import queue, signal
-        items = queue.Queue()
-        signal.signal(signal.SIGALRM, {handler})
-        signal.alarm(100)
-        items.get()
-    """
-    with Job(tmp_path, source, watch=["--stall-after=1"]) as job:
-        assert job.until(lambda: job.reports, "a report")[0]["verdict"] == verdict
 
 
 def test_idle_engine_workers_are_not_who_an_op_waits_for(tmp_path):

@@ -2,7 +2,8 @@ import json
 import os
 import random
 
-from hangsafe._diagnosis.report import Cause, Frame, Link, Report, ReportError, Stack, Thread
+from hangsafe._diagnosis.decoding import ReportError
+from hangsafe._diagnosis.report import Cause, Frame, Link, Report, Stack, Thread
 from hangsafe._diagnosis.sites import Site
 from hangsafe._diagnosis.text import brief, full
 from tests.diagnosis.graphs import LOCK_AND_VAR, deadlock

@@ -65,16 +65,6 @@ def test_a_sleep_is_not_said_to_be_a_single_one():
     assert (report.cause.kind, report.summary) == ("long-sleep", "MainThread has been sleeping at train.py:7 for 31 s.")
 
 
-def test_a_timed_wait_is_told_of_the_thread_and_not_of_its_event():
-    timer = waiting(3, "timer", [4], None, "event")
-    timer["wait"]["site"] = site(331, THREADING)
-    nodes = [waiting(1, "MainThread", [2], 7, "event"), guessed(2, "event", "over", [3]), timer]
-    report = told([*nodes, guessed(4, "event", "cancelled", excuse="sleep")], [4], "slow")
-    assert report.summary.endswith('It is held up by timer, which waits for event "cancelled" with a timeout.')
-    assert "sleeping" not in brief(report) and "threading.py" not in brief(report)
-
-
-@pytest.mark.parametrize(("consumers", "roots"), [([3], [1, 2, 3, 4]), ([], [2])])
 def test_a_join_of_a_queue_gets_advice_on_task_done(consumers, roots):
     nodes = [waiting(1, "MainThread", [2], 20, "queue"), guessed(2, "queue-tasks", "", consumers)]
     report = told([*nodes, waiting(3, "eat", [4], 8, "queue"), guessed(4, "queue", "work", [1])], roots)

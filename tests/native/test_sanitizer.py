@@ -20,7 +20,8 @@ def test_thread_sanitizer_is_clean(tmp_path):
 
     if shutil.which(compiler) is None or build("int main() {}").returncode != 0:
         pytest.skip("needs a C++ compiler with ThreadSanitizer")
-    files = [path for path in sorted(SOURCES.glob("*/*.cpp")) if path.parent.name not in ("agent", "bindings")]
+    parts = "engine", "graph", "journal", "watchdog"
+    files = [path for part in parts for path in sorted(SOURCES.glob(f"{part}/*.cpp"))]
     built = build("".join(f'#include "{path}"\n' for path in [*files, HERE / "stress.cpp"]))
     assert built.returncode == 0, built.stderr
 

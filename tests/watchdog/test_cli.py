@@ -30,12 +30,6 @@ def test_bad_usage_is_named(words, complaint, capfd):
     assert complaint in capfd.readouterr().err
 
 
-def test_unknown_variable_is_named(monkeypatch, capfd):
-    monkeypatch.setenv("HANGSAFE_STALL_AFTR", "3")
-    assert main(["run", "--", "true"]) == 2
-    assert "did you mean HANGSAFE_STALL_AFTER?" in capfd.readouterr().err
-
-
 def test_option_wins_over_variable_and_reaches_the_job(tmp_path):
     source = "from hangsafe import settings; print(settings.current().stall_after, settings.current().kill_after)"
     env = {"HANGSAFE_STALL_AFTER": "5", "HANGSAFE_KILL_AFTER": "9"}

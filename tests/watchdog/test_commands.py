@@ -125,7 +125,8 @@ def test_the_summary_does_not_wait_for_a_slow_py_spy(tmp_path):
     stuck.write_text("#!/bin/sh\nexec sleep 30\n")
     stuck.chmod(0o700)
     watcher = (
-        f"import sys; from hangsafe_watchdog import cli, stacks; stacks.find_py_spy = lambda: {str(stuck)!r}; "
+        "import sys; from hangsafe_watchdog import cli; from hangsafe_watchdog.evidence import stacks; "
+        f"stacks.find_py_spy = lambda: {str(stuck)!r}; "
         "sys.exit(cli.main())"
     )
     command = [sys.executable, "-c", watcher, "run", "--on-hang=report", "--", sys.executable, "job.py"]

@@ -246,14 +246,14 @@ def test_a_working_op_is_at_most_slow(tmp_path, work, cause):
         assert job.metric("hangsafe_hung") is None
 
 
-def test_refused_ptrace_leaves_the_verdict_and_says_how_to_allow_it(tmp_path):
+def test_refused_ptrace_softens_the_verdict_and_says_how_to_allow_it(tmp_path):
     # Only a holder of CAP_SYS_PTRACE may trace a process that is not dumpable, so root has to give that up.
     prefix = ["setpriv", "--bounding-set=-sys_ptrace", "--inh-caps=-sys_ptrace"] if os.geteuid() == 0 else []
     if prefix and not shutil.which("setpriv"):
         pytest.skip("as root, this needs util-linux's setpriv")
     source = "\n    ctypes.CDLL(None).prctl(4, 0, 0, 0, 0)  # PR_SET_DUMPABLE"
     with Job(tmp_path, PRELUDE + source + STALLED_VAR, watch=[QUICK], prefix=prefix) as job:
-        report = job.wait_for_report("stalled")
+        report = job.wait_for_report("slow")
         assert blamed_lines(report) == {job.line("def decode") + 1, job.line("hs.engine.push")}
         assert not any(frame["native"] for frame in frames_of(report))
         assert "SYS_PTRACE" in " ".join(report["notes"])
@@ -278,7 +278,8 @@ def test_a_corrupt_journal_does_not_hide_the_others(tmp_path):
 
 def test_a_full_stderr_does_not_keep_a_hung_job_alive(tmp_path):
     source = """
-    hs.engine.push(lambda: os.write(2, bytes(10_000_000)), writes=[batch])
+    threading.Thread(target=os.write, args=(2, bytes(10_000_000))).start()
+    hs.engine.push(threading.Event().wait, writes=[batch])
     batch.wait()
     """
     with Job(tmp_path, PRELUDE + source, watch=KILL, stderr=subprocess.PIPE) as job, job.process.stderr:

@@ -99,4 +99,4 @@ def _diagnosis(test: str, seconds: float, timed_by_alarm: bool) -> str:
     assert process is not None
     job = tree_job(process, settings.load({"HANGSAFE_STALL_AFTER": str(seconds / 3)}), owned=False)
     job.name = test
-    return brief(diagnose_own(job, seconds, alarms_excuse=not timed_by_alarm))
+    return brief(diagnose_own(job, seconds, time_limit="alarm" if timed_by_alarm else "timer"))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from hangsafe import _native
 from hangsafe._base import marks
 
 from ..blame import MAX_SITES, sites_for
@@ -13,8 +14,7 @@ from ..rule import CYCLE, IF_EXPECTED, Rule, cycle_through, roots_of
 from ..sites import Site
 from ..vocabulary import Relation, awaited, doing, label, listed
 
-_ENDED_FROM_WITHIN = ("poll-loop", "spin-loop", "pipe-silent", "fifo-unopened", "thread-blocked")
-_DEATH_EXPLAINS_NS = 60 * 10**9
+_ENDED_FROM_WITHIN = ("poll-loop", "pipe-silent", "fifo-unopened", "thread-blocked")
 
 RELATIONS = {
     ("pipe", "thread"): Relation("open at its other end in", clause=True),
@@ -26,12 +26,12 @@ RELATIONS = {
 }
 
 
-def _root_is(cause: str, verdict: str = "stalled") -> Callable[[Hang], bool]:
+def _root_is(cause: str) -> Callable[[Hang], bool]:
     def applies(hang: Hang) -> bool:
         # A stuck op keeps its own cause, with these words for what its thread is doing.
         runs_an_op = any(node.kind == "op" for node in hang.reached)
         is_it = hang.roots[0].kind == "thread" and hang.roots[0].facts.get("outside") == cause
-        return is_it and hang.verdict == verdict and not hang.is_cycle and not runs_an_op
+        return is_it and hang.verdict == "stalled" and not hang.is_cycle and not runs_an_op
 
     return applies
 
@@ -45,7 +45,7 @@ def _death_before(hang: Hang) -> Node | None:
     root = hang.roots[0]
     if root.facts.get("outside") not in _ENDED_FROM_WITHIN or not root.wait:
         return None
-    earliest = root.wait["since_ns"] - _DEATH_EXPLAINS_NS
+    earliest = root.wait["since_ns"] - int(_native.thresholds.DEATH_EXPLAINS_S * 1e9)
     deaths = [node for node in hang.graph.nodes.values() if node.kind == "death" and "died" in node.facts]
     recent = [node for node in deaths if node.pid == root.pid and node.data.get("since_ns", earliest) >= earliest]
     return max(recent, key=lambda node: node.data.get("since_ns", 0), default=None)
@@ -63,7 +63,7 @@ def _behind_file_lock(hang: Hang) -> bool:
 
 def _others_are_working(hang: Hang) -> bool:
     root = hang.roots[0]
-    return hang.verdict == "slow" and root is hang.waiters[0] and "remark" in root.facts
+    return hang.verdict == "slow" and root is hang.waiters[0] and "remark" in root.facts and not root.excuse
 
 
 def _why_unnamed(hang: Hang) -> str:
@@ -108,8 +108,8 @@ CAUSES = [
     Rule(
         "gpu-stalled",
         lambda hang: hang.verdict == "stalled" and bool(roots_of(hang, "gpu")),
-        "One CUDA call has been spinning all that time, so a kernel launched before it has not ended; a very long "
-        "kernel looks the same.",
+        "All that time {root} {doing}, so a kernel launched before that call has not ended; a very long kernel looks "
+        "the same.",
         "check the kernels launched up to {site} for an endless loop, or a wait on a value that is never written. With "
         "CUDA_LAUNCH_BLOCKING=1 the wait moves to the launch itself.",
     ),
@@ -153,7 +153,7 @@ CAUSES = [
     _at_root("fifo-unopened", "", "check that {site} should open a FIFO, and start whatever opens its other end."),
     _at_root(
         "poll-loop",
-        "It only sleeps and tries again; a poll that would have ended looks the same.",
+        "Each turn of its loop finds the same state, and nothing in the job is working that might change it.",
         "find out what should end the loop at {site}, such as the removal of a stale file, and give it a deadline."
         + IF_EXPECTED,
     ),
@@ -172,12 +172,5 @@ CAUSES = [
         _others_are_working,
         "Work is going on elsewhere in the job, and may end it.",
         "let them finish." + IF_EXPECTED,
-    ),
-    Rule(
-        "spin-loop",
-        _root_is("spin-loop", "slow"),
-        "It uses a core, and does nothing else.",
-        "find out what should end the loop at {site}, and wait on an event instead.",
-        sites=_root_sites,
     ),
 ]

@@ -6,11 +6,12 @@ its target, and every record that it rests on was read.
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
+
+from hangsafe._native import thresholds as limits
 
 from ..graph import Graph, Node
 from .records import ANY, Group, Member, Op
@@ -18,15 +19,9 @@ from .records import ANY, Group, Member, Op
 if TYPE_CHECKING:
     from hangsafe._native import NodeData
 
-# How long a library gets to finish or fail a call by itself, where the records alone cannot say that it will not.
-GRACE_S = 0.75
-# Ranks that have all arrived load libraries and connect inside the wait, where work is not told from spinning.
-CONNECT_S = 15.0
-
 _FROM_ROOT = ("broadcast", "scatter")
 _TO_ROOT = ("reduce", "gather")
 _ALL_TO_ALL = ("all_reduce", "all_gather", "barrier", "reduce_scatter", "all_to_all", "new_group", "new_communicator")
-_NATIVE_THREAD = re.compile(r"thread-\d+")
 
 
 @dataclass
@@ -104,7 +99,7 @@ class World:
         group, call = op.group, op.call
         sequence = min(call.sequence, self._first_stuck_in(group)) if group.device else call.sequence
         missing, variants = self._attendance(group, sequence)
-        waited = self._since(op.node) >= GRACE_S
+        waited = self._since(op.node) >= limits.COLLECTIVE_GRACE_S
         if len(variants) > 1:
             node = self._meeting((group.key, sequence), Meeting("mismatch", op, sequence, variants), [], gone=True)
             # PyTorch does not say when a GPU's collective is over, so an earlier one may have got through.
@@ -125,7 +120,7 @@ class World:
                 connects_lazily = group.device and (sequence == 1 or group.member.library == "torch")
                 if group.name == "start-up" or call.kind.startswith("new_") or connects_lazily:
                     connecting_for = min((self._since(each.node) for each in entered), default=0.0)
-                    node.data["expected_for"] = max(node.data["expected_for"], CONNECT_S - connecting_for)
+                    node.data["expected_for"] = max(node.data["expected_for"], limits.CONNECT_S - connecting_for)
         node = self._nodes[key]
         if not missing:  # but one that has entered may have died since
             return node, waited and not (group.device and group.member.library == "torch")
@@ -179,7 +174,7 @@ class World:
     def _pair(self, op: Op) -> tuple[Node, bool]:
         group, call, rank = op.group, op.call, op.group.member.rank
         meeting = Meeting("missing", op, call.sequence, [[op]])
-        waited = self._since(op.node) >= GRACE_S
+        waited = self._since(op.node) >= limits.COLLECTIVE_GRACE_S
         if call.peer == ANY or call.peer is None:
             others = [other for other in self._ranks_of(group) if other != rank]
             sides = [side for other in others if (side := self._side(other, group))]
@@ -245,7 +240,7 @@ class World:
             return self._nodes[key]
         data: NodeData = {"name": str(member.rank), "provable": False}
         if member.ended:
-            data.update({"mode": "gone", "provable": member.ended_for >= GRACE_S and member.complete})
+            data.update({"mode": "gone", "provable": member.ended_for >= limits.COLLECTIVE_GRACE_S and member.complete})
         elif thread and member.state == "stopped":
             data["targets"] = [thread.id]
         elif thread:
@@ -315,7 +310,7 @@ def _all_taken(op: Op, peer: Member, theirs: list[Op], matching: list[Op], poste
 def _blocks_a_thread(op: Op) -> bool:
     """By itself, since one of several that are waited for together may be over without being marked so."""
     waits = (thread.wait for thread in op.group.member.threads if thread.data.get("targets") == [op.node.id])
-    return any(wait and wait["seconds"] >= GRACE_S for wait in waits)
+    return any(wait and wait["seconds"] >= limits.COLLECTIVE_GRACE_S for wait in waits)
 
 
 def _is_halted_in(op: Op) -> bool:
@@ -326,7 +321,7 @@ def _is_spare(thread: Node) -> bool:
     """A library's helper, or a worker with nothing to do: neither will enqueue a collective of its own accord."""
     wait = thread.wait
     if wait is None:
-        return thread.gone or bool(_NATIVE_THREAD.fullmatch(thread.name))
+        return thread.gone or thread.data.get("state") == "unnamed"
     if not thread.data.get("idle"):
         return False
     if wait["deadline_ns"] is None or wait["kind"] == "collective":  # only hs.dist's own helpers idle in that kind

@@ -37,6 +37,6 @@ def load() -> None:
 
             start.start_with_interpreter()
     except Exception as error:
-        from hangsafe._record.agent.notices import say_once
+        from hangsafe._base.notices import say_once
 
         say_once(f"the agent cannot load, so this job is only watched from outside: {error}")

@@ -9,10 +9,11 @@ from hangsafe import _native
 from hangsafe._base import marks
 from hangsafe._native import agent as native
 from hangsafe._record.agent import parties
-from hangsafe._record.agent.enders import awaited
+from hangsafe._record.agent.enders import MOST_EDGES, awaited
 from hangsafe._record.agent.processes import workers_of
 from hangsafe._record.agent.references import name_of
 from hangsafe._record.agent.threads import STAND_INS, party_of
+from hangsafe._record.agent.turns import POLLED
 from hangsafe._record.agent.waits import DESCRIBERS, bare_future
 from hangsafe._record.agent.wrapping import around, guarded
 
@@ -60,7 +61,7 @@ def _workers_managed_by(manager: Any, frame: FrameType | None) -> _native.Node:
         executor = manager.executor_reference()
         return "" if executor is None else name_of(executor, frame)
 
-    return workers_of(manager, name, manager.call_queue, list(manager.processes.values()), [manager]).node
+    return workers_of(manager, name, manager.call_queue, [], [manager]).node
 
 
 def _submit(real: Callable[..., Any], executor: object, /, *args: Any, **kwargs: Any) -> Any:
@@ -112,7 +113,7 @@ def _executor_node(executor: Any, frame: FrameType | None) -> _native.Node:
     known.point_to(ids)
     left = [parties.left_by_fork[each] for each in ids if each in parties.left_by_fork]
     known.node.detail = marks.mark(marks.FORKED, left[0]) if left else marks.mark(marks.WORKERS)
-    known.node.provable = len(ids) == executor._max_workers <= 80
+    known.node.provable = len(ids) == executor._max_workers <= MOST_EDGES
     return known.node
 
 
@@ -126,6 +127,7 @@ def future_node(future: Any, frame: FrameType | None) -> _native.Node | None:
     if state.node is None:
         state.node = _native.Node("future", state.name)
         if workers:
+            state.node.provable, state.node.detail = False, marks.mark(marks.QUEUED)
             state.node.hold(workers, 0)
         # Read after the node exists, since a worker may have taken the task in between.
         while (runner := state.runner) is not None:
@@ -137,6 +139,7 @@ def future_node(future: Any, frame: FrameType | None) -> _native.Node | None:
 
 def _hand_to_node(node: _native.Node, runner: int) -> None:
     node.clear()
+    node.provable, node.detail = True, ""
     if runner:
         node.hold(runner, 0)
 
@@ -167,6 +170,9 @@ def _wait(blocked: Blocked, variables: dict[str, Any]) -> Plan | None:
     return _several(blocked, list(variables["not_done"]), variables["return_when"] != "ALL_COMPLETED")
 
 
+POLLED["concurrent.futures._base", "Future"] = lambda future: (
+    future._state in ("PENDING", "RUNNING") and future_node(future, None)
+)
 DESCRIBERS.update(
     {
         ("concurrent.futures._base", "result"): _result,

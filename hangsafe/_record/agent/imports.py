@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from _frozen_importlib import ModuleSpec
 
-from hangsafe._record.agent.notices import say_once
+from hangsafe._base.notices import say_once
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -29,7 +29,6 @@ class Party:
         self.id = _native.thread_id()
         self.name = name
         self.end: _native.Node | None = None  # What a join waits for.
-        self.joining = 0
 
 
 class Death:
@@ -52,6 +51,7 @@ left_by_fork: dict[int, str] = {}
 idents_left_by_fork: dict[int, Party] = {}
 deaths: list[Death] = []
 is_worker_process = False
+main_thread = 0
 _last_crash = -1.0
 _own_node: _native.Node | None = None
 _uncaught: _native.Node | None = None
@@ -59,8 +59,11 @@ _exit_handlers: _native.Node | None = None
 
 
 def enter(name: str) -> Party:
+    global main_thread
     native.name_thread(name)
     party = live[get_ident()] = Party(name)
+    if native.is_main_thread():
+        main_thread = party.id
     return party
 
 
@@ -150,11 +153,12 @@ def may_record_crash() -> bool:
     return time.monotonic() - _last_crash > _CRASH_EVERY
 
 
-def record_crash(name: str, error: BaseException | None, thread: int = 0) -> None:
+def record_crash(name: str, error: BaseException | None, thread: int = 0) -> Death | None:
     global _last_crash
     if error is None or sys.is_finalizing():
-        return
+        return None
     _last_crash = time.monotonic()
     frames = frames_of(error)
     death = Death(name, marks.mark(marks.DEATH, f"died of {describe_error(error)}"), site_among(frames), thread)
     death.reach = within_reach(frame for frame, _ in frames[:32] if not is_standard(frame.f_code))
+    return death

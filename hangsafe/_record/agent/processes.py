@@ -14,10 +14,11 @@ from hangsafe._base import marks
 from hangsafe._native import agent as native
 from hangsafe._record import runtime
 from hangsafe._record.agent import parties
-from hangsafe._record.agent.enders import Awaited, awaited
+from hangsafe._record.agent.enders import MOST_EDGES, Awaited, awaited
 from hangsafe._record.agent.references import name_of, other_threads_frames, stack_of
 from hangsafe._record.agent.threads import party_of, timeout_among, wait_during
-from hangsafe._record.agent.waits import DESCRIBERS
+from hangsafe._record.agent.turns import POLLED
+from hangsafe._record.agent.waits import DESCRIBERS, new_wait
 from hangsafe._record.agent.wrapping import AGENT, around, guarded, is_standard
 
 TYPE_CHECKING = False
@@ -73,7 +74,8 @@ def _live(real: Callable[..., int], process: Any, *args: object, **kwargs: objec
     parties.is_worker_process = True
     guarded(parties.announce_process, str(process._name), process._parent_pid)
     guarded(_announce_pool, process)
-    around(process, "run", lambda run: _run(run, process))
+    if "run" not in vars(process):
+        around(process, "run", lambda run: _run(run, process))
     try:
         return real(process, *args, **kwargs)
     finally:
@@ -92,6 +94,7 @@ def _announce_pool(process: Any) -> None:
 
 
 def _run(real: Callable[[], object], process: Any) -> object:
+    del process.run  # The process may be pickled, for a child of its own.
     try:
         return real()
     except BaseException as error:
@@ -133,7 +136,7 @@ def _join(real: Callable[..., None], process: Any, *args: object, **kwargs: obje
 def _join_wait(process: Any, timeout: float | None) -> _native.Wait:
     kind = "shutdown" if sys.modules["multiprocessing.util"].is_exiting() else "join"
     name = f"process {process._name}"
-    return _native.Wait(kind, [_process_node(process)], name=name, timeout=timeout, idle=not parties.leads())
+    return new_wait(kind, [_process_node(process)], name=name, timeout=timeout)
 
 
 # Locks, semaphores and queues
@@ -230,26 +233,24 @@ def _pipe_key(queue: Any) -> str:
         return ""
 
 
-def workers_of(
-    pool: object, name: Callable[[], str], tasks: object, processes: list[Any], helpers: list[Any]
-) -> Awaited:
-    """A pool waits for its workers, and for those of its threads that have died or are in the program's code."""
+def workers_of(pool: object, name: Callable[[], str], tasks: object, threads: list[Any], helpers: list[Any]) -> Awaited:
+    """A pool waits for its workers, and for those of its threads that have died or are in the program's code.
+
+    A worker that is a process says itself which pool it serves.
+    """
     known = awaited(pool, "workers", name, marks.mark(marks.WORKERS, _pipe_key(tasks)))
-    holders: list[Any] = []
-    for worker in processes:
-        if getattr(worker, "_popen", None):
-            holders.append(_process_node(worker))
-        elif party := party_of(worker):  # multiprocessing.pool.ThreadPool
-            holders.append(party.id)
-    frames = other_threads_frames()
+    holders: list[Any] = [party.id for party in map(party_of, threads[:MOST_EDGES]) if party]
+    frames = other_threads_frames() if native.is_asked() else {}
+
+    def own(party: parties.Party) -> FrameType | None:
+        return sys._getframe(1) if party.id == _native.thread_id() else None
+
     for helper in helpers:
         if party := party_of(helper):
             holders += [death.node for death in list(parties.deaths) if death.thread == party.id]
             if party.id in parties.left_by_fork:
                 known.node.detail = marks.mark(marks.FORKED, party.name)
-            elif party.id == _native.thread_id() or not all(
-                is_standard(each.f_code) for each in stack_of(frames.get(helper._ident))
-            ):
+            elif not all(is_standard(each.f_code) for each in stack_of(frames.get(helper._ident) or own(party))):
                 holders.append(party.id)
     known.point_to(holders)
     return known
@@ -284,6 +285,9 @@ def _thread_pool_worker(blocked: Blocked, _: dict[str, Any]) -> Plan | None:
     return (blocked.wait("work", [], idle=True, provable=False), None) if is_own_loop else None
 
 
+POLLED["multiprocessing.pool", "ApplyResult"] = lambda result: (
+    result._pool and _workers_of_pool(result._pool, None).node
+)
 DESCRIBERS.update(
     {
         ("_multiprocessing", "acquire"): _semaphore,

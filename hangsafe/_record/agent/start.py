@@ -5,20 +5,22 @@ from __future__ import annotations
 import _thread
 import os
 import sys
+import time
 
 from hangsafe import _native
 from hangsafe._base import settings
+from hangsafe._base.notices import say_once
 from hangsafe._native import agent as native
 from hangsafe._record import runtime
-from hangsafe._record.agent import enders, parties, waits
+from hangsafe._record.agent import enders, parties, timers, turns, waits
 from hangsafe._record.agent.imports import when_imported
-from hangsafe._record.agent.notices import say_once
-from hangsafe._record.agent.wrapping import PACKAGE, STANDARD_LIBRARY, guarded
+from hangsafe._record.agent.wrapping import PACKAGE, STANDARD_LIBRARY, guarded, unseen
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from types import ModuleType
+    from typing import Any
 
 NEWEST_PYTHON = (3, 13)
 
@@ -40,6 +42,13 @@ HOOKS = {
     "torch.utils.data.dataloader": ("adapters.torch_loader", "install"),
     "torch.optim.optimizer": ("adapters.torch_steps", "install"),
     "mpi4py.MPI": ("adapters.mpi", "install"),
+}
+
+# By module, the functions that wait on descriptors, with their types.
+PAUSES: dict[str, Callable[[Any], list[tuple[object, str]]]] = {
+    "select": lambda module: [(module, "select"), (type(module.poll()), "poll")],
+    "_socket": lambda module: [(module.socket, name) for name in ("recv", "recv_into", "recvfrom", "_accept")],
+    "_ssl": lambda module: [(module._SSLSocket, "read")],
 }
 
 _started = False
@@ -66,13 +75,18 @@ def start() -> bool:
     runtime.small_journal = any(word.startswith("from multiprocessing.") for word in arguments)
     runtime.lazy_watchdog = bool(settings.current().watcher)
     runtime.start()
-    native.start(waits.describe, enders.refresh_seconds(), _native.site, [PACKAGE, STANDARD_LIBRARY])
+    callbacks = unseen(waits.describe), unseen(turns.as_agent, enders.survey), unseen(turns.end_turn)
+    native.start(*callbacks, waits.slice_seconds(), _native.site, [PACKAGE, STANDARD_LIBRARY])
+    native.take_over_sleep(time)
     native.take_over_locks(_thread.LockType, _thread.RLock)
     parties.enter("MainThread" if native.is_main_thread() else f"thread-{_thread.get_native_id()}")
     parties.announce_process()
+    timers.install()
     os.register_at_fork(after_in_child=_after_fork)
 
     when_imported("_queue", lambda module: native.take_over_simple_queue(module.SimpleQueue))
+    for name in PAUSES:
+        when_imported(name, _take_over_pauses)
     for name, (module, function) in HOOKS.items():
         when_imported(name, _hook(module, function))
     return True
@@ -80,6 +94,11 @@ def start() -> bool:
 
 def _hook(module: str, function: str) -> Callable[[ModuleType], object]:
     return lambda imported: getattr(__import__(f"hangsafe._record.{module}", fromlist=[function]), function)(imported)
+
+
+def _take_over_pauses(module: ModuleType) -> None:
+    for owner, name in PAUSES[module.__name__](module):
+        native.take_over_pause(owner, name)
 
 
 def _after_fork() -> None:
@@ -92,5 +111,7 @@ def _start_in_child() -> None:
     runtime.start()
     parties.after_fork()
     enders.after_fork()
+    turns.after_fork()
+    timers.record_signals()
     if processes := sys.modules.get("hangsafe._record.agent.processes"):
         processes.after_fork()

@@ -8,7 +8,10 @@ from _thread import get_ident
 from hangsafe import _native
 from hangsafe._native import agent as native
 from hangsafe._record.agent import parties
-from hangsafe._record.agent.wrapping import around, guarded
+from hangsafe._record.agent.enders import MOST_EDGES
+from hangsafe._record.agent.turns import POLLED
+from hangsafe._record.agent.waits import new_wait
+from hangsafe._record.agent.wrapping import around, guarded, is_standard, is_users
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -25,6 +28,9 @@ def install(threading: Any) -> None:
     around(threading.Thread, "_bootstrap_inner", _live)
     around(threading.Thread, "join", _join)
     around(threading, "_shutdown", lambda real: _shut_down(real, threading))
+    POLLED["threading", "Thread"] = lambda thread: (
+        (party := party_of(thread)) and party.id not in parties.ended and party.end
+    )
 
 
 def install_queues(queue: Any) -> None:
@@ -59,6 +65,10 @@ def _begin(thread: Any) -> parties.Party:
     party = thread.__dict__[_PARTY] = parties.enter(str(thread._name))
     party.end = _native.Node("end", party.name)
     party.end.hold(party.id, 0)
+    if isinstance(thread, sys.modules["threading"].Timer):
+        native.mark_timer()
+    elif thread._daemonic and _runs_a_library(thread):
+        native.mark_housekeeper()
 
     def report(real: Callable[..., None], *args: object) -> None:
         guarded(parties.record_crash, party.name, sys.exc_info()[1], party.id)
@@ -68,11 +78,21 @@ def _begin(thread: Any) -> parties.Party:
     return party
 
 
+def _runs_a_library(thread: Any) -> bool:
+    bodies = (
+        getattr(each, "__func__", each)
+        for each in (native.plain_attribute(thread, "_target"), type(thread).run)
+        if type(each).__name__ in ("function", "method")
+    )
+    codes = [each.__code__ for each in bodies if type(each) is type(_begin) and not is_standard(each.__code__)]
+    return bool(codes) and not any(map(is_users, codes))
+
+
 def _end(party: parties.Party) -> None:
     if party.end:
         party.end.clear()
     parties.leave(party)
-    if any(native.facts_of_lock(each)[0] == party.id for each in native.awaited_objects()):
+    if native.holds_awaited_lock():
         _native.note("thread-exit", party.name)
 
 
@@ -80,15 +100,10 @@ def wait_during(call: Callable[[], Any], wait: _native.Wait | None, succeeded: C
     """Make a call that joins something, with its wait shown."""
     if wait is None:
         return call()
-    party = parties.live.get(get_ident())
     with wait:
-        if party:
-            party.joining += 1
         try:
             return call()
         finally:
-            if party:
-                party.joining -= 1
             if not guarded(succeeded):
                 wait.expire()
 
@@ -117,9 +132,9 @@ def _join_wait(thread: Any, party: parties.Party | None, timeout: float | None) 
     kind = "shutdown" if _exiting == get_ident() else "join"
     ends = [party.end] if party and party.end else []
     if (stands_for := STAND_INS.get(type(thread).__name__)) and (node := stands_for(thread)):
-        return _native.Wait(kind, [node], name="a pool", timeout=timeout, provable=False, idle=not parties.leads())
+        return new_wait(kind, [node], name="a pool", timeout=timeout, provable=False)
     name = str(getattr(thread, "_name", ""))
-    return _native.Wait(kind, ends, name=name, timeout=timeout, provable=bool(ends), idle=not parties.leads())
+    return new_wait(kind, ends, name=name, timeout=timeout, provable=bool(ends))
 
 
 def _shut_down(real: Callable[[], None], threading: Any) -> None:
@@ -137,6 +152,6 @@ def _exit_wait(threading: Any) -> _native.Wait | None:
     lasting = [party_of(thread) for thread in threads if not thread._daemonic]
     if not lasting:
         return None
-    ends = [party.end for party in lasting if party and party.end][:80]
+    ends = [party.end for party in lasting if party and party.end][:MOST_EDGES]
     name = next((party.name for party in lasting if party), "a thread") if len(lasting) == 1 else "its threads"
-    return _native.Wait("shutdown", ends, name=name, provable=bool(ends), idle=not parties.leads())
+    return new_wait("shutdown", ends, name=name, provable=bool(ends))

@@ -5,18 +5,16 @@ Nearly every wait of the standard library ends in a lock, so the frames above th
 
 from __future__ import annotations
 
-import _signal  # type: ignore[import-not-found]
-import _thread
 import sys
-import time
 
 from hangsafe import _native
-from hangsafe._base import marks
+from hangsafe._base import marks, settings
 from hangsafe._native import agent as native
 from hangsafe._record.agent import parties
-from hangsafe._record.agent.enders import Awaited, awaited, threads_reaching
+from hangsafe._record.agent.enders import awaited
 from hangsafe._record.agent.references import name_of
-from hangsafe._record.agent.wrapping import guarded, is_standard, without_agent
+from hangsafe._record.agent.timers import alarm_is_armed
+from hangsafe._record.agent.wrapping import guarded, is_standard
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -24,7 +22,7 @@ if TYPE_CHECKING:
     from types import FrameType
     from typing import Any
 
-    # A wait to show, and what keeps its edges up to date.
+    # A wait to show, and what finds its edges when a watcher asks.
     Plan = tuple[_native.Wait, Callable[[], object] | None]
 
 # By module and function. A describer gets that function's frame and variables; the outermost one is asked first.
@@ -41,37 +39,27 @@ class Blocked:
         self.frame = frame
 
     def wait(self, kind: str, nodes: list[_native.Node], **options: Any) -> _native.Wait:
-        return _native.Wait(kind, nodes, timeout=self.timeout, **{"idle": not parties.leads(), **options})
+        return new_wait(kind, nodes, timeout=self.timeout, **options)
 
     def for_anyone(self, kind: str, thing: object, lock: object, state: str = "", remark: str = "") -> Plan:
         """A wait that any thread could end."""
         known = awaited(thing, f"{kind}{state}", lambda: name_of(thing, self.frame))
-        return self.refreshed(kind, known, lambda: known.look_for_enders(lock, remark))
+        return self.wait(kind, [known.node]), lambda: known.look_for_enders(lock, remark)
 
-    def refreshed(self, kind: str, known: Awaited, refresh: Callable[[], object]) -> Plan:
-        if known.is_due():
-            refresh()
-        return self.wait(kind, [known.node]), refresh
+
+def slice_seconds() -> float:
+    """How long a thread blocks before it looks whether a watcher asks."""
+    return min(max(settings.current().stall_after / 8, 0.05), 1.0)
+
+
+def new_wait(kind: str, nodes: list[_native.Node], provable: bool = True, **options: Any) -> _native.Wait:
+    """One of the standard library's, which a signal handler can end by raising."""
+    provable = provable and not (native.is_main_thread() and alarm_is_armed())
+    return _native.Wait(kind, nodes, provable=provable, **{"idle": not parties.leads(), **options})
 
 
 def describe(primitive: object, timeout: float | None) -> Plan | None:
-    try:
-        plan = guarded(_describe, primitive, timeout, sys._getframe(0).f_back)
-    except BaseException as error:
-        error.__traceback__ = without_agent(error.__traceback__)
-        raise
-    if plan is None or plan[1] is None:
-        return plan
-    wait, refresh = plan
-
-    def refresh_unseen() -> None:
-        try:
-            guarded(refresh)
-        except BaseException as error:
-            error.__traceback__ = without_agent(error.__traceback__)
-            raise
-
-    return wait, refresh_unseen
+    return guarded(_describe, primitive, timeout, sys._getframe(1).f_back)
 
 
 def _place(frame: FrameType) -> tuple[str, str]:
@@ -116,45 +104,16 @@ def mutex(blocked: Blocked, lock: object) -> Plan:
         node.detail = marks.mark(marks.INHERITED)
     else:
         node.detail = marks.mark(marks.LOCK, parties.ended.get(holder, ""))
-    waiter = _native.thread_id()
-
     if node.provable:
         return blocked.wait("lock", [node], idle=False), None
-    releasers = awaited(lock, "releasers", str, marks.mark(marks.RELEASERS))
-
-    def refresh() -> None:
-        facts = native.facts_of_lock(lock)
-        others = threads_reaching(id(lock)).union(facts[3]) - {waiter, facts[0]}
-        releasers.point_to(sorted(others - parties.ended.keys() - parties.left_by_fork.keys()))
-        releasers.searched_at = time.monotonic()
-        if not node.provable and _only_holder_can_release(waiter, others, *facts[:3]):
-            node.provable = facts == native.facts_of_lock(lock)
-
-    if releasers.is_due():
-        refresh()
-    # The watcher takes the second target out again: it only asks whether those threads are moving.
-    return blocked.wait("lock", [node, releasers.node], idle=False), refresh
+    releasers = awaited(lock, "releasers", str)
+    return blocked.wait("lock", [node, releasers.node], idle=False), lambda: releasers.look_for_enders(lock)
 
 
 def _lock_name(lock: object, frame: FrameType) -> str:
     """The lock inside a Condition goes by the Condition's name."""
     owner = native.variables_of(frame).get("self") if _place(frame)[0] == "threading" else None
     return (owner is not None and name_of(owner, frame)) or name_of(lock, frame)
-
-
-def _only_holder_can_release(waiter: int, others: set[int], holder: int, code: Any, is_signal: bool) -> bool:
-    """For a lock taken by a bare acquire(), which another thread or a signal handler may be meant to release."""
-    if not holder or is_signal or _has_signal_handlers():
-        return False
-    if len(native.current_frames()) == 1:
-        return not _thread._count()
-    takes_turns = holder != waiter and holder not in parties.ended and code is not None and "release" in code.co_names
-    return takes_turns and not any(party.id in others and not party.joining for party in parties.live.copy().values())
-
-
-def _has_signal_handlers() -> bool:
-    handlers = (_signal.getsignal(number) for number in range(1, 32))
-    return any(callable(handler) and handler is not _signal.default_int_handler for handler in handlers)
 
 
 def _import(blocked: Blocked, module_lock: Any) -> Plan | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from hangsafe._record.agent.notices import say_once
+from hangsafe._base.notices import say_once
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -17,7 +17,12 @@ PACKAGE = os.path.dirname(os.path.dirname(AGENT)) + os.sep
 STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 
 # All the Python code that the agent calls, and what that raises when it meets the unexpected.
-_CALLED = (PACKAGE, STANDARD_LIBRARY + "asyncio" + os.sep, STANDARD_LIBRARY + "_weakrefset.py")
+_CALLED = (
+    PACKAGE,
+    STANDARD_LIBRARY + "asyncio" + os.sep,
+    STANDARD_LIBRARY + "_weakrefset.py",
+    STANDARD_LIBRARY + "weakref.py",
+)
 _FAULTS = {AttributeError, IndexError, KeyError, MemoryError, RecursionError, RuntimeError, StopIteration, TypeError}
 _FAULTS |= {AssertionError, ImportError, NameError, OSError, OverflowError, ReferenceError, SystemError, ValueError}
 
@@ -37,19 +42,25 @@ def without_agent(traceback: TracebackType | None) -> TracebackType | None:
     return traceback
 
 
-def around(owner: object, name: str, replacement: Callable[..., Any]) -> None:
-    """Make `owner.name(...)` call `replacement(the real one, ...)`, leaving no trace of that in tracebacks."""
-    real = getattr(owner, name)
+def unseen(function: Callable[..., Any], *first: object) -> Callable[..., Any]:
+    """The function, leaving no trace of itself in tracebacks."""
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         try:
-            return replacement(real, *args, **kwargs)
+            return function(*first, *args, **kwargs)
         except BaseException as error:
             error.__traceback__ = without_agent(error.__traceback__)
             raise
         finally:
             del args, kwargs  # A traceback's frames keep their callers, and so these, alive.
 
+    return wrapper
+
+
+def around(owner: object, name: str, replacement: Callable[..., Any]) -> None:
+    """Make `owner.name(...)` call `replacement(the real one, ...)`, unseen."""
+    real = getattr(owner, name)
+    wrapper = unseen(replacement, real)
     for attribute in ("__module__", "__name__", "__qualname__", "__doc__"):
         if hasattr(real, attribute):
             setattr(wrapper, attribute, getattr(real, attribute))

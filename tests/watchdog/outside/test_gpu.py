@@ -119,7 +119,7 @@ def test_a_sync_that_is_only_ever_caught_reading_the_clock(tmp_path, monkeypatch
     with Job(tmp_path, source, env=build(tmp_path / library, "CLOCK_THREAD_CPUTIME_ID")) as job:
         pid = int(job.until(lambda: job.stdout.split()[1:])[0])
         process = Observed(Process.find(pid), stall_after=1)
-        assert spins.Spin(process, process.thread(pid, 0.0), 0.0)._cuda_call() == expected
+        assert spins.Spin(process, process.thread(pid), 0.0)._cuda_call() == expected
 
 
 def test_a_backward_pass_whose_thread_spins_is_a_wait_for_the_gpu(tmp_path, driver):
@@ -156,7 +156,7 @@ def test_a_job_is_not_paused_for_a_busy_thread_that_py_spy_cannot_show(tmp_path,
     with Job(tmp_path, source, env=driver) as job:
         pid = int(job.until(lambda: job.stdout.split()[1:])[0])
         process = Observed(Process.find(pid), stall_after=1)
-        process.sample(1.0, OpenFiles())
+        process.read(1.0, OpenFiles())
         assert len(process.threads) == 2
         for thread in process.threads.values():
             spin = spins.Spin(process, thread, 1.0)

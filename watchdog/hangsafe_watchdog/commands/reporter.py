@@ -60,6 +60,14 @@ def _job_of(process: Process, journal_path: Path, settings: Settings) -> Job:
     def processes() -> list[Process]:
         return [process, *descendants(process.pid, without=os.getpid())] if process.now() else []
 
+    def journal_paths() -> list[Path]:
+        """Its loader's workers may be part of its hang. They report their own."""
+        pids = {str(each.pid) for each in processes()}
+        return [
+            journal_path,
+            *(path for path in journal_path.parent.glob("*.journal") if path.name.split("-")[0] in pids),
+        ]
+
     command, variables = process.command(), dict(os.environ)
     name = name_of(command, variables)
-    return Job(name, process, lambda: [journal_path], processes, command, variables, settings=settings)
+    return Job(name, process, journal_paths, processes, command, variables, settings=settings)

@@ -9,14 +9,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from hangsafe._base.settings import Settings
-from hangsafe._record.agent.launch import job_variables
+from hangsafe._base.injection import job_variables
+from hangsafe._base.settings import TRACER, Settings
 
 from ..console import UserError, say
 from ..evidence.jobs import Job
 from ..evidence.launchers import job_key, name_of
 from ..evidence.outside.kernels import dump_variables
-from ..evidence.procfs import Process
+from ..evidence.procfs import Process, own_pid_namespace
 from ..evidence.run_folder import RunFolder
 from ..evidence.trees import journal_processes, with_descendants
 from ..respond.supervisor import Supervisor, exit_like
@@ -69,6 +69,7 @@ def main(arguments: argparse.Namespace) -> int:
         process = supervisor.start(command, variables)
         name = name_of(command, variables)
         job = Job(name, process, folder.journal_paths, processes, command, variables, leading, settings)
+        job.ranks = folder.shared
         exit_code = _supervise(job, supervisor, watcher, folder, serve)
     return exit_like(exit_code)
 
@@ -85,6 +86,7 @@ def _job_variables(settings: Settings, folder: RunFolder) -> dict[str, str]:
         journal_dir=folder.path,
         watcher=folder.lock_path,
     )
+    variables[TRACER] = f"{os.getpid()} {own_pid_namespace()}"
     if settings.on_report:
         variables |= as_variables(on_report=settings.on_report)
     if settings.on_hang == "kill":

@@ -42,6 +42,8 @@ def check(variables: Mapping[str, str]) -> Iterator[Finding]:
     except ValueError as error:
         yield Finding("problem", "settings", str(error), "correct or unset it; no job starts with it")
         given = settings.load({})
+    for warning in settings.unknown_variables(variables):
+        yield Finding("warning", "settings", warning, "correct it, unless it is another program's")
     yield _check_folder("journals", Path(given.journal_dir), "HANGSAFE_JOURNAL_DIR")
     yield _check_folder("reports", Path(given.report_dir), "HANGSAFE_REPORT_DIR")
     yield from list(_risky(variables)) or [Finding("ok", "settings", "none of the known risky variables is set")]

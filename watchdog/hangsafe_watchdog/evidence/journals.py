@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 # How long the journal of a process that died without exiting is kept, for its peers' waits and for a scrape to see.
 KEEP_DEAD_S = 60.0
-ROOM_FOR_JOURNALS = 4 << 20  # a job's own, and one frozen incident
+ROOM_FOR_JOURNALS = 4 << 20  # of which a job may take a quarter
 # The watchdog thread beats whatever the job is doing, so a silence means that the whole process is not running.
 _SILENCE_WORTH_A_CHECK_S = 0.2
 _SILENCE_OF_A_STOP_S = 5.0
@@ -44,6 +44,7 @@ class Journal:
         self.lived_until_ns = self.status["heartbeat_ns"]
         self._incidents_read = 0
         self._last_moved_ns = 0
+        self.is_open = True
         self.contained = self.status["pid_namespace"] != own_pid_namespace()
         self.process = identify(self.status, None if trusted or not self.alive else self._inode)
         if not trusted and not self.alive and self.process and self.process.now():
@@ -78,12 +79,18 @@ class Journal:
             return False
 
     def refresh(self) -> None:
+        if not self.is_open:
+            return
         was_alive, self.status = self.status["alive"], self.reader.status()
         self.status["alive"] &= was_alive  # whoever locks a dead process's journal is not that process
         if self.status["alive"]:
             self._last_alive = time.monotonic()
             self.lived_until_ns = self.status["now_ns"]
         self.state = self._state()
+
+    def close(self) -> None:
+        self.reader.close()
+        self.is_open = False
 
     def _state(self) -> str:
         if not self.alive:
@@ -96,7 +103,7 @@ class Journal:
         return "stopped" if now and now.state in "Tt" else "running"
 
     def snapshot(self) -> Snapshot:
-        snapshot = self.reader.snapshot(self.pid if self.process and self.alive else None)
+        snapshot = self.reader.snapshot()
         if self.process is None:
             self._borrow_activity(snapshot)
         return self._with_outer_ids(snapshot)
@@ -181,10 +188,15 @@ class Journals:
             say(f"a process is not watched, because its journal cannot be read: {shown(path, error)}")
         self._skipped.add(path)
         if journal := self._open.pop(path, None):
-            journal.reader.close()
+            journal.close()
 
     def retire_spent(self, remove: bool) -> None:
         for journal in self:
+            # A job may have workers by the thousand, so theirs are removed at once, and only their status is kept.
+            is_dead_worker = journal.status["role"] == "worker" and not journal.status["alive"]
+            if remove and is_dead_worker and journal.is_open and not journal.replaced:
+                journal.close()
+                remove_journal(journal.path)
             if journal.spent and not journal.replaced:
                 self.drop(journal.path)
                 if remove:

@@ -9,7 +9,7 @@ import zlib
 from dataclasses import replace
 from pathlib import Path
 
-from hangsafe._diagnosis.masking import masked_command
+from hangsafe._diagnosis.masking import Mask
 from hangsafe._diagnosis.report import Report
 from hangsafe._diagnosis.schedule import VERSION, Schedule, Switch
 from hangsafe._diagnosis.sites import Site
@@ -30,7 +30,7 @@ def with_schedule(report: Report, program: Program, plan: Plan, run: Run, stall_
     files = {site.file for site in (*report.cause.sites, *(each.site for each in switches)) if site}
     schedule = Schedule(
         VERSION,
-        masked_command(program.command, dict(os.environ)),
+        Mask(os.environ).command(program.command),
         program.directory,
         plan.seed,
         program.hash_seed,

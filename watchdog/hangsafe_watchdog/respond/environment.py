@@ -10,7 +10,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from hangsafe._diagnosis.masking import masked_command, masked_variables
+from hangsafe._diagnosis.masking import Mask
 
 from ..evidence import procfs
 from ..evidence.jobs import Job
@@ -31,7 +31,7 @@ def environment_of(job: Job, process: Process) -> dict[str, Any]:
     variables = (command and process.variables()) or job.variables
     relevant = {name: variables[name] for name in sorted(variables) if _RELEVANT_VARIABLE.fullmatch(name)}
     facts = {
-        "command": masked_command(command or job.command, variables),
+        "command": Mask(variables).command(command or job.command),
         "directory": command and procfs.link(process.pid, "cwd"),
         "executable": command and procfs.link(process.pid, "exe"),
         "libraries": command and sorted(set(_GPU_LIBRARY.findall(procfs.read(process.pid, "maps")))),
@@ -41,7 +41,7 @@ def environment_of(job: Job, process: Process) -> dict[str, Any]:
         "load": " ".join(f"{load:.2f}" for load in os.getloadavg()),
         "nvidia_driver": _nvidia_driver(),
         "watcher": {"python": platform.python_version(), **{name: v for name in _PACKAGES if (v := version_of(name))}},
-        "variables": masked_variables(relevant, variables),
+        "variables": Mask(variables).variables(relevant),
     }
     return {name: value for name, value in facts.items() if value}
 

@@ -13,7 +13,9 @@ from typing import TYPE_CHECKING
 
 from hangsafe._diagnosis import report as model
 from hangsafe._diagnosis.describe import describe
+from hangsafe._diagnosis.facts import Look
 from hangsafe._diagnosis.hang import Hang
+from hangsafe._diagnosis.masking import Mask
 from hangsafe._diagnosis.sites import Site
 from hangsafe._diagnosis.text import brief
 from hangsafe._diagnosis.timeline import events_before
@@ -24,6 +26,7 @@ from ..evidence.jobs import Job
 from ..evidence.journals import Journal, Journals
 from ..evidence.owners import quoting_as
 from ..evidence.procfs import Process
+from ..judge import saved
 from . import gpu_health, report_files
 from .environment import environment_of
 
@@ -31,6 +34,7 @@ if TYPE_CHECKING:
     from hangsafe._native import Snapshot
 
 ON_REPORT_DEADLINE_S = 30.0
+_MAX_PAUSED = 4
 
 
 def sighting(hang: Hang, job: Job, journals: Journals) -> model.Report:
@@ -50,20 +54,29 @@ def sighting(hang: Hang, job: Job, journals: Journals) -> model.Report:
     return report
 
 
-def complete(hang: Hang, job: Job, journals: Journals, over: bool, spared: Container[int] = ()) -> model.Report:
+def complete(
+    hang: Hang, job: Job, journals: Journals, over: bool, spared: Container[int], looks: list[Look]
+) -> model.Report:
     """`over` says that the waits have ended since. The `spared` pids are not paused for their native stacks."""
     involved = _involved(hang, job, journals)
     if over and hang.graph.stacks:
         dumps, late = stacks.Dumps(hang.graph.stacks), False
     else:
         # A native stack means pausing the process, which one that is working should be spared.
-        paused = [] if over or hang.verdict == "slow" else [each for each in involved if each.pid not in spared]
+        paused = (
+            []
+            if over or hang.verdict == "slow"
+            else [each for each in involved if each.pid not in spared][:_MAX_PAUSED]
+        )
         dumps, late = take_stacks(job, journals, involved, paused), over
     _match_threads(hang, dumps.stacks, locate=not late)
 
     report = sighting(hang, job, journals)
     report.threads = stacks.folded(dumps.stacks)
     report.notes += dumps.notes
+    report.facts = saved.packed(looks, job.stall_after, job.settings.kill_after, Mask(job.variables))
+    if looks and not report.facts:
+        report.notes.append("the facts that this was judged from are too many to be kept with it.")
     if late and report.threads:
         report.notes.append("the stacks were taken after the wait had ended.")
     if hang.verdict == "stalled" and _concerns_a_gpu(hang, involved):

@@ -4,52 +4,47 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from hangsafe._diagnosis import deaths
 from hangsafe._diagnosis.causes import explain
+from hangsafe._diagnosis.facts import Look
 from hangsafe._diagnosis.hang import Hang
+from hangsafe._diagnosis.masking import Mask, masked_report
+from hangsafe._diagnosis.ranks.records import Member
+from hangsafe._diagnosis.ranks.story import story_of
 from hangsafe._diagnosis.report import Report
 
 from ..console import say
 from ..evidence.jobs import Job
 from ..evidence.journals import Journal, Journals
+from ..evidence.outside.kernels import running_kernels
 from . import report_files, reporting
 from .environment import environment_of
 from .incidents import IncidentLog, notify_daemon
 
 STACKS_PATIENCE_S = 2.0
+_MAX_DUMPED_GPUS = 2
 
 
 class Responder:
-    def __init__(
-        self, job: Job, journals: Journals, sources: Sequence[object], log: IncidentLog, notify: Path | None
-    ) -> None:
-        self.unwritten = 0  # reports
+    def __init__(self, job: Job, journals: Journals, log: IncidentLog, notify: Path | None) -> None:
         self._job = job
         self._journals = journals
-        self._sources = sources
         self._log = log
         self._notify = notify
         self._latest: tuple[Report, Path] | None = None
         self._unannounced: list[Path] = []
+        self._unwritten = 0
 
-    def hooks(self, name: str) -> list[Callable[..., Any]]:
-        """The sources' optional methods of that name."""
-        return [hook for source in self._sources if (hook := getattr(source, name, None))]
-
-    def is_ours(self, hang: Hang) -> bool:
-        """False if another host's watcher is to report it."""
-        return all(reports(hang) for reports in self.hooks("reports"))
-
-    def report(self, hang: Hang, over: bool) -> None:
-        if self._job.owned and self.is_ours(hang):
+    def report(self, hang: Hang, over: bool, is_ours: bool, looks: list[Look]) -> None:
+        """`is_ours` is false if another host's watcher is to report it."""
+        if self._job.owned and is_ours:
             try:
                 with self._summary_if_late(hang):
                     spared = reporting.only_in_collectives(hang)
-                    report = reporting.complete(hang, self._job, self._journals, over, spared)
+                    report = reporting.complete(hang, self._job, self._journals, over, spared, looks)
             except Exception as error:  # the verdict is worth more than the stacks
                 report = reporting.sighting(hang, self._job, self._journals)
                 report.notes.append(f"there are no stacks, because of an internal error: {error!r}.")
@@ -58,7 +53,7 @@ class Responder:
         report = reporting.sighting(hang, self._job, self._journals)
         report.notes.append("another watcher writes this incident's report, with the stacks.")
         pids = {pid for journal in self._journals for pid in (journal.pid, journal.status["pid"])}
-        self._log.add_sighting(report, self._job.uid, {report.job.pid, *pids})
+        self._log.add_sighting(self._masked(report), self._job.uid, {report.job.pid, *pids})
 
     def report_death(self, journal: Journal) -> None:
         process = journal.process or self._job.process
@@ -70,6 +65,7 @@ class Responder:
         if report is None:
             return
         report.environment = environment_of(self._job, process)
+        report = self._masked(report)
         if not self._job.owned:
             self._log.add(report, self._job.uid)
         elif self._job.discovered:
@@ -81,20 +77,29 @@ class Responder:
         """A deadlock that one journal proves is raised by that process's own watchdog, so this is for the rest."""
         victim = next((node for node in hang.waiters if node.wait and node.wait["serial"] == serial), None)
         spans_processes = len({node.pid for node in hang.reached}) > 1
-        # The ranks' source fails every survivor's wait itself.
+        # Ranks are all told, by `tell_ranks`.
         if serial and victim and spans_processes and all(node.kind != "collective" for node in hang.reached):
-            with reporting.quoting(self._job, self._journals, self._job.process):
-                summary = explain(hang)[0]
+            summary = self._summary(hang)
             for journal in self._journals:
                 if journal.pid == victim.pid and journal.alive:
                     journal.reader.fail_wait(serial, summary)
 
-    def act(self, hang: Hang) -> None:
-        for act in self.hooks("act"):
-            act(hang)
+    def tell_ranks(self, hang: Hang, members: list[Member]) -> None:
+        """Every rank here that can be told. Their communicators are of no more use, waiting or not."""
+        story = story_of(hang)
+        worlds = {waiter.member.world for waiter in story.waiters} if story else set()
+        journals = {journal.pid: journal for journal in self._journals if journal.alive}
+        threads = [thread for member in members if member.world in worlds for thread in member.threads]
+        listeners = [each for each in threads if each.wait and each.wait["kind"] == "abort" and each.pid in journals]
+        summary = self._summary(hang) if listeners else ""
+        for each in listeners:
+            with contextlib.suppress(OSError, ValueError):
+                journals[each.pid].reader.fail_wait(each.wait["serial"], summary)  # type: ignore[index]
 
     def before_kill(self, hang: Hang) -> None:
-        lines = [line for before_kill in self.hooks("before_kill") for line in before_kill(hang)]
+        pids = {node.pid for node in hang.roots if node.kind == "gpu"}
+        stuck = [process for process in self._job.processes() if process.pid in pids] if pids else []
+        lines = list(map(running_kernels, stuck[:_MAX_DUMPED_GPUS]))
         for line in lines:
             say(line)
         if lines and self._latest:
@@ -103,12 +108,21 @@ class Responder:
             with contextlib.suppress(OSError):
                 report_files.write(report, path, self._job.uid)
 
-    def announce(self) -> None:
-        """Comes after the raise, which must not wait for a user's command."""
+    def finish(self) -> int:
+        """Comes after the raise, which must not wait for a user's command. Returns how many reports went unwritten."""
         while self._unannounced:
             path = self._unannounced.pop(0)
             if command := self._job.settings.on_report:
                 reporting.run_on_report(command, path)
+        unwritten, self._unwritten = self._unwritten, 0
+        return unwritten
+
+    def _masked(self, report: Report) -> Report:
+        return masked_report(report, self._job.variables)
+
+    def _summary(self, hang: Hang) -> str:
+        with reporting.quoting(self._job, self._journals, self._job.process):
+            return Mask(self._job.variables)(explain(hang)[0])
 
     @contextlib.contextmanager
     def _summary_if_late(self, hang: Hang) -> Iterator[None]:
@@ -116,8 +130,7 @@ class Responder:
         if hang.verdict == "slow":
             yield
             return
-        with reporting.quoting(self._job, self._journals, self._job.process):
-            summary = explain(hang)[0]
+        summary = self._summary(hang)
         timer = threading.Timer(STACKS_PATIENCE_S, say, [f"{self._job.name}: {summary} The report awaits its stacks."])
         timer.daemon = True
         timer.start()
@@ -127,6 +140,7 @@ class Responder:
             timer.cancel()
 
     def _publish(self, report: Report) -> None:
+        report = self._masked(report)
         self._log.add(report, self._job.uid)
         if self._notify:
             notify_daemon(report, self._notify)
@@ -134,4 +148,4 @@ class Responder:
             self._latest = report, path
             self._unannounced.append(path)
         else:
-            self.unwritten += 1
+            self._unwritten += 1

@@ -88,7 +88,7 @@ class Supervisor:
             if number == signal.SIGCHLD:
                 self._child_changed.set()
                 continue
-            self.told_to_end |= number in _ENDING
+            self.told_to_end |= number in _ENDING and signal.getsignal(number) != signal.SIG_IGN  # as under nohup
             reached_the_job = witness.also_got(number) and self._child_is_in_our_group()
             if self._child and not reached_the_job:
                 self._child.signal(number)

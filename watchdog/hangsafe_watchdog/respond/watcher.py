@@ -10,9 +10,11 @@ from pathlib import Path
 
 from hangsafe._base.settings import Settings
 
+from ..evidence.collector import Collector
 from ..evidence.jobs import Job
 from ..judge.job_watch import JobStatus, JobWatch
 from .incidents import IncidentLog
+from .responder import Responder
 
 __all__ = ["JobStatus", "Watcher"]
 
@@ -77,7 +79,8 @@ class Watcher:
             self._pool.shutdown(cancel_futures=True)
 
     def _new_slot(self, job: Job) -> _Slot:
-        watch = JobWatch(job, self.incidents, self._notify)
+        collector = Collector(job)
+        watch = JobWatch(job, collector, Responder(job, collector.journals, self.incidents, self._notify))
         return _Slot(watch, watch.status())
 
     def _look_paced(self, slot: _Slot, pool: ThreadPoolExecutor) -> None:

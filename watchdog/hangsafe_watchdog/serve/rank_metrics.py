@@ -19,8 +19,7 @@ def collect(jobs: list[JobStatus]) -> Iterable[Metric]:
     )
     totals: dict[tuple[str, str], float] = {}
     for job in jobs:
-        seconds = job.facts.get("collective_waits")
-        for rank, value in seconds.items() if isinstance(seconds, dict) else ():
+        for rank, value in job.collective_waits.items():
             labels = (job.name.encode(errors="replace").decode(), str(rank))
             totals[labels] = totals.get(labels, 0.0) + value
     for labels, value in sorted(totals.items()):

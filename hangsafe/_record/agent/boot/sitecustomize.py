@@ -33,7 +33,7 @@ def _load_agent():
         __import__("hangsafe._record.agent")._record.agent.load()
     except Exception as error:
         notices = {}  # type: dict
-        with open(os.path.join(os.path.dirname(_HERE), "notices.py")) as source:
+        with open(os.path.join(_PACKAGE, "_base", "notices.py")) as source:
             exec(source.read(), notices)
         notices["say_once"]("the agent cannot load, so this job is only watched from outside: " + str(error))
 

@@ -8,7 +8,8 @@ import re
 import select
 import struct
 import time
-from dataclasses import dataclass, field
+
+from hangsafe._diagnosis.facts import Call
 
 from .. import procfs
 from . import memory
@@ -32,27 +33,10 @@ _NUMBERS = {
 # fmt: on
 _NAMES = {number: name for name, numbers in _NUMBERS.get(os.uname().machine, {}).items() for number in numbers}
 _MAX_DESCRIPTORS = 1024
-_FUTEX_WAIT_BITSET, _FUTEX_COMMAND, _FUTEX_CLOCK_REALTIME = 9, 127, 256
+_FUTEX_WAIT_BITSET, _FUTEX_COMMAND, _FUTEX_PRIVATE, _FUTEX_CLOCK_REALTIME = 9, 127, 128, 256
 _TIMER_ABSTIME = 1
 _P_PID = 1
 _EPOLL_ENTRY = re.compile(r"tfd:\s*(\d+) events:\s*([0-9a-f]+)")
-
-
-@dataclass(frozen=True)
-class Call:
-    """Equal for the tries of one wait."""
-
-    # running, unknown, sleep, futex, io, poll, open, lock, child, pause, disk, stopped or gpu
-    kind: str
-    descriptors: tuple[tuple[int, bool], ...] = ()  # each with whether it waits to write
-    number: int = 0  # a futex's address, or a child's pid
-    name: str = ""  # a path, a kernel function or a CUDA call
-    timeout: float | None = field(default=None, compare=False)  # the length of this try, or else
-    deadline: float | None = field(default=None, compare=False)  # its end by time.monotonic()
-
-    @property
-    def timed(self) -> bool:
-        return self.timeout is not None or self.deadline is not None
 
 
 def call_of(pid: int, tid: int) -> Call:
@@ -98,9 +82,10 @@ def _decode(pid: int, name: str, arguments: list[int]) -> Call:
         case "clock_nanosleep":
             return Call("sleep", timeout=_seconds(pid, third))
         case "futex" if second & _FUTEX_COMMAND == _FUTEX_WAIT_BITSET:
-            return Call("futex", number=first, deadline=_deadline(pid, fourth, bool(second & _FUTEX_CLOCK_REALTIME)))
+            deadline = _deadline(pid, fourth, bool(second & _FUTEX_CLOCK_REALTIME))
+            return Call("futex", number=first, is_private=bool(second & _FUTEX_PRIVATE), deadline=deadline)
         case "futex":
-            return Call("futex", number=first, timeout=_seconds(pid, fourth))
+            return Call("futex", number=first, is_private=bool(second & _FUTEX_PRIVATE), timeout=_seconds(pid, fourth))
         case "wait4":
             return Call("child", number=max(ctypes.c_int(first).value, 0))
         case "waitid":

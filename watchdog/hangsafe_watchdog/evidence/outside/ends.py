@@ -2,318 +2,194 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import replace
+
+from hangsafe._base import marks
+from hangsafe._diagnosis.facts import End, ThreadId
 
 from .. import procfs
 from . import files, memory
-from .processes import Observed, PythonStack
+from .processes import Observed
 from .sockets import Socket
 from .threads import Thread
 from .tree import Tree
 
 _TERMINAL = re.compile(r"/dev/(pts/\d+|tty\w*|console)")
-_WATCHES_CHILD = re.compile(r"\.poll\(\)|is_alive|exitcode|returncode|waitpid|_try_wait")
-_TRIES_LOCK = re.compile(r"LOCK_NB|F_\w*SETLK|flock|lockf|/(filelock|fasteners|portalocker)/")
-_GIL_WAKES_PER_S = 5  # it is 200 on an idle machine
-_GIL_TRY_S = 0.05
 _STREAMS = ("stdin", "stdout", "stderr")
-_JOBLIB = "/joblib/parallel.py"
-_YEAR_S = 365 * 86400
-
-Party = tuple[Observed, Thread]
-
-
-@dataclass
-class End:
-    """Something that a thread waits for."""
-
-    kind: str  # the kind of the node that stands for it
-    label: str
-    cause: str = ""  # the cause, if the wait leads no further
-    parties: list[Party] = field(default_factory=list)  # any of them can end the wait
-    remark: str = ""  # a sentence about it, for when there are none
-    excuse: str = ""
-    helpers: str = "job"  # with no parties, whose work may yet end the wait: the "job", a "peer" or "nobody"
-    peer: Observed | None = None
-    idle: bool = False  # it is a wait for work
 
 
 class Ends:
-    def __init__(self, tree: Tree, now: float) -> None:
-        self._tree, self._now = tree, now
+    """For one thread at one moment."""
 
-    def of(self, process: Observed, thread: Thread) -> list[End]:
-        """Any one of them ends the wait. None, if the thread is not known to be waiting."""
-        call, stack = thread.call, process.stack(thread, self._now)
+    def __init__(self, tree: Tree, process: Observed, thread: Thread, now: float) -> None:
+        self._tree, self._process, self._thread, self._now = tree, process, thread, now
+        self._pid, self._files = process.pid, tree.files
+
+    def find(self, looks_for: str) -> list[End]:
+        """Any one of them ends the wait. `looks_for` is what the agent has seen a poll look for."""
+        call = self._thread.call
+        if looks_for == marks.FOR_CHILD:
+            return self._children(0)
+        if looks_for == marks.FOR_LOCK or (call.kind == "sleep" and call.timeout is not None and not looks_for):
+            return self._retried_lock(anywhere=bool(looks_for))
         match call.kind:
             case "io" | "poll":
-                return self._descriptors(process, thread, stack)
+                return [end for fd, writes in call.descriptors for end in self._descriptor(fd, writes)]
             case "lock":
-                return [self._file_lock(process, procfs.link(process.pid, f"fd/{call.descriptors[0][0]}"))]
+                return [self._file_lock(procfs.link(self._pid, f"fd/{call.descriptors[0][0]}"))]
             case "child":
-                return self._children(process, call.number)
+                return self._children(call.number)
             case "futex":
-                return self._futex(process, thread, stack)
-            case "sleep":
-                return self._sleep(process, thread, stack)
-            case "open":
-                return [End("pipe", f'the other end of FIFO "{call.name}" to be opened', "fifo-unopened")]
-            case "pause":
-                return [End("signal", "a signal", "signal-awaited", idle=True)]
-            case "disk":
-                inside = f" (in {call.name})" if call.name else ""
-                return [End("disk", f"a disk or network file system{inside}", "disk-stalled")]
+                return self._mutex(call.number)
+            case "sleep":  # a main thread may only be keeping a server's thread alive
+                return self._listeners()
         return []
 
-    def _descriptors(self, process: Observed, thread: Thread, stack: PythonStack | None) -> list[End]:
-        call, links = thread.call, self._tree.files.links(process.pid)
-        if thread.tries > 1 and stack and stack.loop and stack.loop.bounded and stack.pauses_on_purpose:
-            return self._sleep(process, thread, stack)
-        several = len(call.descriptors) > 1 or _is_event_loop(stack)
-        ends = []
-        for fd, writes in call.descriptors:
-            link = links.get(fd, "")
-            if _TERMINAL.fullmatch(link):
-                end = End("terminal", "the terminal" if writes else "input at the terminal", excuse="terminal")
-            elif files.is_pipe(process.pid, fd, link):
-                end = self._pipe(process, link, fd, writes)
-            elif link.startswith("socket:"):
-                end = self._socket(process, thread, stack, link, writes)
-            elif "pidfd" in link and (pid := files.process_behind(process.pid, fd)):
-                ends += self._children(process, pid)
-                continue
-            elif link.startswith("/"):
-                end = End("file", f'"{link}"', "disk-stalled")
-            else:
-                end = End("wake-up", link.removeprefix("anon_inode:") or "a descriptor")
-            # An event loop also watches a channel to itself.
-            if not (several and (end.kind == "wake-up" or (end.kind == "pipe" and end.peer is process))):
-                ends.append(end)
-        if ends:
-            return ends
-        if call.timed and _is_event_loop(stack):  # its tasks are in no stack, so only the agent can tell a poll
-            return [End("sleep", "a timer", excuse="sleep")]
-        if call.timed:
-            return self._sleep(process, thread, stack)
-        # With none of the user's code under it, as in a notebook's kernel, the loop is waiting for work.
-        return [End("event", "an event", "thread-blocked", idle=not (stack and stack.site and stack.site.is_users))]
+    def _descriptor(self, fd: int, writes: bool) -> list[End]:
+        link = self._files.links(self._pid).get(fd, "")
+        if _TERMINAL.fullmatch(link):
+            return [End("terminal", "the terminal" if writes else "input at the terminal")]
+        if files.is_pipe(self._pid, fd, link):
+            return [self._pipe(link, fd, writes)]
+        if link.startswith("socket:"):
+            return [self._socket(link, writes)]
+        if "pidfd" in link and (pid := files.process_behind(self._pid, fd)):
+            return self._children(pid)
+        if link.startswith("/"):
+            return [End("file", f'"{link}"', "disk-stalled")]
+        return [End("wake-up", link.removeprefix("anon_inode:") or "a descriptor", "thread-blocked")]
 
-    def _pipe(self, process: Observed, link: str, fd: int, writes: bool) -> End:
+    def _pipe(self, link: str, fd: int, writes: bool) -> End:
         name = f'FIFO "{link}"' if link.startswith("/") else "a pipe"
-        links = self._tree.files.links(process.pid)
+        links = self._files.links(self._pid)
         if streams := [stream for number, stream in enumerate(_STREAMS) if links.get(number) == link]:
             name += f" ({', '.join(streams)})"
-        end = self._channel(process, name, link, files.can_read if writes else files.can_write, writes)
-        if fd == 0 and not any(each.pid in self._tree.members for each, _ in end.parties) and end.peer is None:
-            # Whoever feeds the job may take as long as they like.
-            return End("terminal", "input on stdin", excuse="terminal", idle=True)
-        return end
+        end = self._channel(name, link, files.can_read if writes else files.can_write, writes)
+        is_fed_from_outside = not end.peer and not any(pid in self._tree.members for pid, _ in end.parties)
+        return End("stdin", "input on stdin") if fd == 0 and is_fed_from_outside else end
 
-    def _channel(
-        self, process: Observed, name: str, far_link: str, test: Callable[[str], bool] | None, writes: bool
-    ) -> End:
+    def _channel(self, name: str, far_link: str, test: Callable[[str], bool] | None, writes: bool) -> End:
         label, cause = (f"room in {name} that is full", "pipe-full") if writes else (f"data on {name}", "pipe-silent")
-        holders, here = self._holders(process, far_link, test)
-        end = End("pipe", label, cause, [self._user_of(each, far_link) for each in holders])
-        if here and not holders:
-            end.peer, end.remark = process, "The other end is open only in this same process."
-        return end
+        holders, here = self._holders(far_link, test)
+        parties = tuple((self._blocked_on(each, far_link) or [(each.pid, each.pid)])[0] for each in holders)
+        remark = "The other end is open only in this same process." if here and not holders else ""
+        return End("pipe", label, cause, parties, self._pid * here, remark=remark)
 
-    def _socket(self, process: Observed, thread: Thread, stack: PythonStack | None, link: str, writes: bool) -> End:
-        socket = self._tree.files.socket(process.pid, link)
+    def _socket(self, link: str, writes: bool) -> End:
+        socket = self._files.socket(self._pid, link)
         if socket is None:
             return End("socket", "a socket", "socket-silent")
         if socket.listening:
-            # One accept is a rendezvous. A loop of them is a server, and may well have no clients.
-            serves = stack is None or (thread.call.kind == "poll" and len(thread.call.descriptors) > 1)
-            serves |= bool(stack and stack.loop and not stack.loop.bounded) or _is_event_loop(stack)
-            what = "a datagram" if socket.protocol == "udp" else "a connection"
-            return End("socket", f"{what} on {socket.local}", "socket-silent", excuse="work" * serves, idle=serves)
-        if socket.protocol == "unix":
-            return self._unix_socket(process, socket, writes)
-        return self._connection(process, thread, socket, writes)
+            return End("listener", f"{'a datagram' if socket.protocol == 'udp' else 'a connection'} on {socket.local}")
+        return self._unix_socket(socket, writes) if socket.protocol == "unix" else self._connection(socket, writes)
 
-    def _unix_socket(self, process: Observed, socket: Socket, writes: bool) -> End:
-        peer = self._tree.files.sockets(process.pid).get(socket.peer)
+    def _unix_socket(self, socket: Socket, writes: bool) -> End:
+        peer = self._files.sockets(self._pid).get(socket.peer)
         if path := socket.local or (peer and peer.local):
-            end = self._channel(process, f'socket "{path}"', f"socket:[{socket.peer}]", None, writes)
+            end = self._channel(f'socket "{path}"', f"socket:[{socket.peer}]", None, writes)
             # A server's main thread says nothing about one of its connections.
-            end.peer = end.peer or next((each for each, _ in end.parties), None)
-            end.kind, end.cause, end.parties = "socket", "socket-silent", []
-            return end
+            server = end.parties[0][0] if end.parties else end.peer
+            return replace(end, kind="socket", cause="socket-silent", parties=(), peer=server)
         if not socket.peer:
             return End("socket", "a Unix socket", "socket-silent", remark="Its connection has not been accepted.")
-        return self._channel(process, "a pipe (a socket pair)", f"socket:[{socket.peer}]", None, writes)
+        return self._channel("a pipe (a socket pair)", f"socket:[{socket.peer}]", None, writes)
 
-    def _connection(self, process: Observed, thread: Thread, socket: Socket, writes: bool) -> End:
+    def _connection(self, socket: Socket, writes: bool) -> End:
         wanted = "a connection to" if socket.connecting else "room to send to" if writes else "data from"
-        end = End("socket", f"{wanted} socket {socket.remote}", "socket-silent", helpers="nobody")
-        sockets = self._tree.files.sockets(process.pid)
+        end = End("socket", f"{wanted} socket {socket.remote}", "socket-silent")
         port = socket.remote.rpartition(":")[2]
         is_local = socket.remote.startswith(("127.", f"{socket.local.rpartition(':')[0]}:"))
-        listeners = (inode for inode, each in sockets.items() if each.listening and each.local.endswith(f":{port}"))
-        if far := socket.peer or (is_local and next(listeners, 0)):
-            holders, here = self._holders(process, f"socket:[{far}]", None)
-            if peer := holders[0] if holders else process if here else None:
-                end.helpers, end.peer = "peer", peer
-                who = "this same process" if peer is process else f"{peer.name} (pid {peer.pid})"
-                end.remark = f"The peer is {who}{'' if socket.peer else ', which has not accepted the connection'}."
-                if socket.peer and peer.pid in self._tree.members:
-                    end.parties = [(peer, each) for each in self._blocked_on(peer, f"socket:[{far}]")]
-                callers = self._handlers_calling(peer, socket.remote) if peer.pid in self._tree.members else []
-                if thread in callers and not socket.peer:
-                    end.remark = "The peer is the server that this very thread runs, so it cannot be accepted."
-                elif not end.parties and thread not in callers:
-                    end.parties = [(peer, each) for each in callers]
-        return end
+        sockets = self._files.sockets(self._pid).items()
+        listeners = (inode for inode, each in sockets if each.listening and each.local.endswith(f":{port}"))
+        far = socket.peer or (is_local and next(listeners, 0))
+        holders, here = self._holders(f"socket:[{far}]", None) if far else ([], False)
+        if not (peer := holders[0] if holders else self._process if here else None):
+            return replace(end, is_remote=True)
+        who = "this same process" if peer is self._process else f"{peer.name} (pid {peer.pid})"
+        remark = f"The peer is {who}{'' if socket.peer else ', which has not accepted the connection'}."
+        parties = []
+        if peer.pid in self._tree.members:
+            callers = self._handlers_calling(peer, socket.remote)
+            is_caller = (self._pid, self._thread.tid) in callers
+            parties = self._blocked_on(peer, f"socket:[{socket.peer}]") or ([] if is_caller else callers)
+            if is_caller and not socket.peer:
+                remark = "The peer is the server that this very thread runs, so it cannot be accepted."
+        return replace(end, parties=tuple(parties), peer=peer.pid, remark=remark)
 
-    def _handlers_calling(self, server: Observed, address: str) -> list[Thread]:
+    def _handlers_calling(self, server: Observed, address: str) -> list[ThreadId]:
         """A server's threads that wait for that server itself. For any other silence the client is named."""
-        links, callers = self._tree.files.links(server.pid), []
+        callers = []
         for thread in server.threads.values():
-            sockets = (self._tree.files.socket(server.pid, links.get(fd, "")) for fd, _ in thread.call.descriptors)
-            if any(each and each.remote == address for each in sockets) and (stack := server.stack(thread, self._now)):
-                callers += [thread] * any(frame.file.endswith("/socketserver.py") for frame in stack.frames)
+            calls_it = any(each.remote == address for each in self._sockets_of(server, thread))
+            if calls_it and (stack := server.stack(thread, self._now)):
+                callers += [(server.pid, thread.tid)] * any(
+                    each.file.endswith("/socketserver.py") for each in stack.frames
+                )
         return callers
 
-    def _file_lock(self, process: Observed, path: str, test: Callable[[str], bool] = files.has_lock) -> End:
-        holders, here = self._holders(process, path, test)
-        end = End("file-lock", f'the lock on file "{path}"', "file-lock-held", [self._main(each) for each in holders])
-        if not holders and here:
-            end.peer, end.remark = process, "This same process holds it, through another descriptor."
-        elif not holders:
-            end.remark = "Its holder cannot be seen: it may be another user's process, or on another host."
-        return end
+    def _sockets_of(self, process: Observed, thread: Thread) -> list[Socket]:
+        links = (procfs.link(process.pid, f"fd/{fd}") for fd, _ in thread.call.descriptors)
+        return [socket for link in links if (socket := self._files.socket(process.pid, link))]
 
-    def _children(self, process: Observed, pid: int) -> list[End]:
-        children = [each for each in self._tree.children(process) if not each.is_service]
-        chosen = [each for each in children if pid in (each.pid, self._main(each)[1].own_id)] or children
+    def _listeners(self) -> list[End]:
+        sockets = (
+            each for thread in self._process.threads.values() for each in self._sockets_of(self._process, thread)
+        )
+        return [End("listener", each.local) for each in sockets if each.listening][:1]
+
+    def _file_lock(self, path: str, test: Callable[[str], bool] = files.has_lock) -> End:
+        holders, here = self._holders(path, test)
+        remark = "Its holder cannot be seen: it may be another user's process, or on another host."
+        remark = "" if holders else "This same process holds it, through another descriptor." if here else remark
+        parties = tuple((each.pid, each.pid) for each in holders)
+        return End(
+            "file-lock", f'the lock on file "{path}"', "file-lock-held", parties, self._pid * here, remark=remark
+        )
+
+    def _retried_lock(self, anywhere: bool) -> list[End]:
+        """SQLite and lock libraries do not block: they try, sleep and try again. The latter close the file between."""
+        pids = [self._pid, *(self._tree.members if anywhere else ())]
+        paths = dict.fromkeys(path for pid in pids for path in self._files.regular_files(pid))
+        ends = (self._file_lock(path, files.has_write_lock) for path in paths)
+        return [end for end in ends if end.parties or (anywhere and end.peer)][:1]
+
+    def _children(self, pid: int) -> list[End]:
+        children = [each for each in self._tree.members.values() if each.parent == self._pid and each.role != "service"]
+        chosen = [each for each in children if pid in (each.pid, each.thread(each.pid).own_id)] or children
         return [
-            End("child", f"child process {each.name} (pid {each.pid})", parties=[self._main(each)]) for each in chosen
+            End("child", f"child process {each.name} (pid {each.pid})", parties=((each.pid, each.pid),))
+            for each in chosen
         ]
 
-    def _futex(self, process: Observed, thread: Thread, stack: PythonStack | None) -> list[End]:
-        others = [each for each in process.threads.values() if each is not thread]
-        python = {each: found for each in others if (found := process.last_stack(each))}
-        ends_at = thread.try_ends
-        asks_often = thread.wakes_per_second >= _GIL_WAKES_PER_S and ends_at and ends_at - self._now < _GIL_TRY_S
-        holders = [(process, each) for each, found in python.items() if found.holds_gil]
-        if stack and asks_often and holders:
-            return [End("gil", "the GIL", parties=holders)]
-        # A contended glibc mutex reads 2, and keeps its owner two words on.
-        state, _, owner = memory.unpack(process.pid, thread.call.number, "iii") or (0, 0, 0)
-        if state == 2 and (owners := [(process, each) for each in process.threads.values() if each.own_id == owner]):
-            return [End("mutex", f"the native mutex at {thread.call.number:#x}", parties=owners)]
-        if state == 2 and 1 < owner < 1 << 22:
-            remark = f"Its owner, thread {owner}, has ended or was left behind by a fork."
-            return [End("mutex", f"the native mutex at {thread.call.number:#x}", "mutex-abandoned", remark=remark)]
-        if stack and python and stack.is_in("/threading.py", "join", "_shutdown"):
-            at_exit = " at exit" if stack.is_in("/threading.py", "_shutdown") else ""
-            # Which one is not known, but hardly a heartbeat that never ends.
-            likely = [
-                each for each, found in python.items() if not (each.call.timed and found.loop and found.loop.endless)
-            ]
-            return [End("join", f"a thread to end{at_exit}", parties=[(process, each) for each in likely or python])]
-        if thread.call.timed and thread.tries > 1:
-            return self._sleep(process, thread, stack)
-        return [End("futex", "a lock, queue or event that is not recorded", "thread-blocked")]
-
-    def _sleep(self, process: Observed, thread: Thread, stack: PythonStack | None) -> list[End]:
-        loop = stack.loop if stack else None
-        endless = (thread.try_ends or self._now) - self._now > _YEAR_S
-        paced = bool(stack and stack.pauses_on_purpose and (loop.bounded if loop else thread.call.kind == "sleep"))
-        if not endless and (thread.tries <= 1 or paced):
-            return [End("sleep", "a sleep to end", excuse="sleep")]
-        if (
-            stack
-            and stack.frames
-            and stack.frames[0].file.endswith(_JOBLIB)
-            and (busy := self._in_joblib(process, thread))
-        ):
-            return [End("future", "a joblib task", parties=busy)]
-        code = loop.code if loop else ""
-        if _WATCHES_CHILD.search(code):
-            if children := self._children(process, 0):
-                return children
-            others = [(process, each) for each in process.threads.values() if each is not thread]
-            if others := [party for party in others if process.last_stack(party[1])]:
-                return [End("join", "a thread to end", parties=others)]
-        if lock := self._retried_lock(
-            process, by_name=bool(loop and _TRIES_LOCK.search(f"{loop.site.file} {code}")), stack=stack
-        ):
-            return [lock]
-        if loop and loop.periodic and not endless and (process, thread) in self._tree.leads():
-            return [End("sleep", "the next turn of its loop", excuse="sleep", idle=True)]
-        if endless or (loop and loop.endless):
-            return [End("poll", "nothing, in an endless sleep", "poll-loop", idle=self._serves(process))]
-        return [End("poll", "a condition that it polls", "poll-loop")]
-
-    def _in_joblib(self, process: Observed, caller: Thread) -> list[Party]:
-        """The threads and worker processes that are in a task. Their stacks are dear, so none while any works."""
-        workers = [each for each in self._tree.children(process) if each.is_python]
-        parties = [
-            *((process, each) for each in process.threads.values() if each is not caller),
-            *map(self._main, workers),
-        ]
-        if any(self._now - each.notable_at < self._tree.stall_after / 8 for _, each in parties):
+    def _mutex(self, address: int) -> list[End]:
+        """A contended glibc mutex reads 2, and keeps its owner two words on."""
+        state, _, owner = memory.unpack(self._pid, address, "iii") or (0, 0, 0)
+        if state != 2 or not 1 < owner < 1 << 22:
             return []
-        stacks = ((party, party[0].stack(party[1], self._now)) for party in parties)
-        return [party for party, stack in stacks if stack and any(each.file.endswith(_JOBLIB) for each in stack.frames)]
+        owners = tuple((self._pid, each.tid) for each in self._process.threads.values() if each.own_id == owner)
+        remark = "" if owners else f"Its owner, thread {owner}, has ended or was left behind by a fork."
+        return [End("mutex", f"the native mutex at {address:#x}", "mutex-abandoned", owners, remark=remark)]
 
-    def _retried_lock(self, process: Observed, by_name: bool, stack: PythonStack | None) -> End | None:
-        """SQLite and lock libraries do not block: they try, sleep and try again."""
-        if stack and stack.pauses_on_purpose and not by_name:
-            return None
-        view = self._tree.files
-        paths = view.regular_files(process.pid)
-        if by_name:  # the file may be closed between tries
-            paths += [path for pid in self._tree.members for path in view.regular_files(pid)]
-        for path in dict.fromkeys(paths):
-            end = self._file_lock(process, path, files.has_write_lock)
-            if end.parties or end.peer:
-                return end
-        return None
+    def _holders(self, link: str, test: Callable[[str], bool] | None) -> tuple[list[Observed], bool]:
+        """The other processes that hold it, and whether this one does. Siblings have mostly just inherited it."""
+        members = [each for each in self._tree.members.values() if each is not self._process and each.role != "service"]
+        kin = [each.pid for each in members if self._pid == each.parent or each.pid == self._process.parent]
+        pids = self._files.holders(kin, link, test) or self._files.holders((each.pid for each in members), link, test)
+        if not pids:
+            view, strangers = self._tree.strangers(self._pid, self._now)
+            pids = [pid for pid in view.holders(strangers, link, test) if pid != self._pid]
+        others = [each for pid in dict.fromkeys(pids) if (each := self._tree.members.get(pid) or self._tree.find(pid))]
+        for each in others:
+            if not each.name:
+                each.read(self._now, self._files)
+        return others, bool(self._files.holders([self._pid], link, test))
 
-    def _serves(self, process: Observed) -> bool:
-        """Whether another thread is a server's loop, which the main thread only keeps alive."""
-        view = self._tree.files
-        for each in process.threads.values():
-            links = (view.links(process.pid).get(fd, "") for fd, _ in each.call.descriptors)
-            if any((socket := view.socket(process.pid, link)) and socket.listening for link in links):
-                return True
-        return False
-
-    def _holders(self, process: Observed, link: str, test: Callable[[str], bool] | None) -> tuple[list[Observed], bool]:
-        """The other processes that hold it, and whether this one does."""
-        tree = self._tree
-        pids = tree.files.holders({*tree.members, process.pid}, link, test)
-        here = process.pid in pids
-        others = [each for pid in dict.fromkeys(pids) if pid != process.pid and (each := tree.observed(pid))]
-        others = [each for each in others if not each.is_service]
-        if not others:
-            view, strangers = tree.strangers(self._now)
-            found = dict.fromkeys(view.holders(strangers, link, test))
-            others = [each for pid in found if pid not in (process.pid, os.getpid()) and (each := tree.observed(pid))]
-        # Siblings have mostly just inherited it.
-        kin = [each for each in others if process.pid == each.process.parent or each.pid == process.process.parent]
-        return kin or others, here
-
-    def _blocked_on(self, process: Observed, link: str) -> list[Thread]:
-        links = self._tree.files.links(process.pid)
+    def _blocked_on(self, process: Observed, link: str) -> list[ThreadId]:
+        """For a socket. Which thread would use a pipe is not known."""
+        links = self._files.links(process.pid) if link.startswith("socket:") else {}
         threads = process.threads.values()
-        return [each for each in threads if [links.get(fd) for fd, _ in each.call.descriptors] == [link]]
-
-    def _user_of(self, process: Observed, link: str) -> Party:
-        """The thread that is blocked on it, if it is a socket. Else which thread would use it is not known."""
-        blocked = self._blocked_on(process, link) if link.startswith("socket:") else []
-        return (process, blocked[0]) if blocked else self._main(process)
-
-    def _main(self, process: Observed) -> Party:
-        return process, process.thread(process.pid, self._now)
-
-
-def _is_event_loop(stack: PythonStack | None) -> bool:
-    return bool(stack and stack.is_in("asyncio/base_events.py", "_run_once"))
+        return [
+            (process.pid, each.tid) for each in threads if [links.get(fd) for fd, _ in each.call.descriptors] == [link]
+        ]

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import ast
+import functools
 import os
+import warnings
 from typing import TYPE_CHECKING
 
 from .. import procfs
-from .loops import has_function_at
+from .files import owner
 
 if TYPE_CHECKING:
     from hangsafe._native import NodeData
@@ -24,7 +27,27 @@ def located(pid: int, place: Place) -> Place:
         return place
     words = procfs.read(worker.parent, "cmdline").split("\0")
     paths = (os.path.join(procfs.link(worker.parent, "cwd"), word) for word in words if word.endswith(".py"))
-    return next((path for path in paths if has_function_at(pid, path, line, function)), file), line, function
+    return (
+        next((path for path in paths if (function.split(".")[-1], line) in _function_lines(pid, path)), file),
+        line,
+        function,
+    )
+
+
+@functools.lru_cache(maxsize=16)
+def _function_lines(pid: int, path: str) -> set[tuple[str, int]]:
+    """Nothing of another user's job, since a root watcher must not read a file on that one's word."""
+    try:
+        if owner(pid) not in (0, os.geteuid()) or not os.path.isfile(path):
+            return set()
+        with open(path, "rb") as file, warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            nodes = list(ast.walk(ast.parse(file.read(1 << 20))))
+    except (OSError, SyntaxError, ValueError, RecursionError, MemoryError):
+        return set()
+    functions = [each for each in nodes if isinstance(each, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda)]
+    lines = ((each, range(each.lineno, (each.end_lineno or 0) + 1)) for each in functions)
+    return {(getattr(each, "name", "<lambda>"), line) for each, span in lines for line in span}
 
 
 def locate_all(pid: int, nodes: list[NodeData]) -> None:

@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import re
 
+from hangsafe._diagnosis.facts import Call
 from hangsafe._diagnosis.report import Frame
 from hangsafe._diagnosis.sites import Site
 
 from .. import stacks
-from .calls import Call
 from .clock_callers import clock_callers
 from .driver_memory import DriverMemory, heap
 from .processes import Observed
@@ -22,13 +22,29 @@ _COMPILER = re.compile(r"ptxjit|nvrtc|nvvm|nvJitLink|gpucomp", re.IGNORECASE)
 _FAILED_ASK = 0.5  # a dump that gave no answer is tried again sooner
 
 
+class Spins:
+    """Follows the threads that are always found runnable."""
+
+    def __init__(self) -> None:
+        self._spins: dict[Thread, Spin] = {}
+
+    def check(self, threads: list[tuple[Observed, Thread]], now: float) -> None:
+        earlier, self._spins = self._spins, {}
+        for process, thread in threads:
+            if thread.sample.call.kind in ("running", "stopped") and not thread.sample.name.startswith("NCCL "):
+                self._spins[thread] = earlier.get(thread) or Spin(process, thread, now)
+                if thread in earlier:
+                    earlier[thread].check(now)
+            else:
+                thread.cuda_call = None
+
+
 class Spin:
-    """Follows one busy thread, and sets its call to "gpu" for as long as it stays inside one CUDA call."""
+    """Follows one busy thread, and gives it a `cuda_call` for as long as it stays inside one."""
 
     def __init__(self, process: Observed, thread: Thread, now: float) -> None:
         self._process, self._thread = process, thread
-        self._busy_since = self._still_since = now
-        self._looks, self._asked = 0, 0.0
+        self._still_since, self._asked = now, 0.0
         self._heap = DriverMemory(process.pid, process.stall_after, heap)
         self._memory = process.gpu
         self._frames: list[Site] = []  # where it was when it was found in a CUDA call
@@ -38,35 +54,20 @@ class Spin:
         if self._memory.size and thread.call.kind != "gpu" and self._process.is_native(thread, now):
             return  # such as OpenMP's workers: py-spy never shows them, so asking only pauses the job
         if self._has_moved(now):
-            self._still_since, self._asked = now, 0
-            if thread.call.kind == "gpu":
-                thread.call = Call("running")
-                thread.moved(now)
+            self._still_since, self._asked, thread.cuda_call = now, 0, None
         # Asking pauses the process, so one that computes while its GPU idles is asked ever more rarely.
         elif self._memory.size and thread.call.kind != "gpu" and now - self._still_since >= patience:
             name = self._cuda_call()
             self._asked += _FAILED_ASK if name is None else 1
             if name:
                 self._frames = []
-                thread.call, thread.quiet_since, thread.notable_at = Call("gpu", name=name), self._still_since, 0.0
-        if thread.call.kind != "gpu":
-            self._look_for_empty_loop(now)
-
-    def _look_for_empty_loop(self, now: float) -> None:
-        """A stack dump is dear, so a thread that stays busy is looked at ever more rarely."""
-        thread = self._thread
-        due = now - self._busy_since >= self._process.stall_after / 2 * 2**self._looks
-        if thread.tid == thread.pid and (due or thread.spinning_since):
-            self._looks += due
-            stack = self._process.stack(thread, now)
-            spins = stack and stack.loop and stack.loop.empty and not stack.loop.bounded
-            thread.spinning_since = (thread.spinning_since or now) if spins else 0.0
+                thread.cuda_call = Call("gpu", name=name, since=self._still_since)
 
     def _has_moved(self, now: float) -> bool:
         if self._thread.call.kind == "gpu" and (stack := self._process.stack(self._thread, now)):
             # It may have been caught in a short call on an idle GPU, and have gone on computing.
-            before, self._frames = self._frames, stack.frames
-            if before and before != stack.frames:
+            before, self._frames = self._frames, list(stack.frames)
+            if before and before != self._frames:
                 return True
         self._memory = self._process.gpu
         self._memory.check(now)
@@ -90,15 +91,6 @@ class Spin:
         if not names and from_driver > len(callers) / 2:
             return "a sync"
         return max(names, key=names.count, default=None)
-
-
-def spinner_for(process: Observed, thread: Thread, now: float) -> Thread | None:
-    """The thread that is stuck in a CUDA call on this one's behalf: itself, or the one that runs its backward pass."""
-    if thread.call.kind == "gpu":
-        return thread
-    spinner = next((each for each in process.threads.values() if each.call.kind == "gpu"), None)
-    stack = process.stack(thread, now) if spinner and thread.call.kind == "futex" else None
-    return spinner if stack and stack.frames and "/torch/autograd/" in stack.frames[0].file else None
 
 
 def _is_in_vdso(frames: list[Frame]) -> bool:

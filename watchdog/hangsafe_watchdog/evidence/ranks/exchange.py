@@ -13,10 +13,9 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlencode
 
-from hangsafe._diagnosis.graph import Node
+from hangsafe._diagnosis.facts import Abroad, Seen
 
 from . import wire
-from .processes import Seen
 
 ROUTE = "/api/v1/ranks"
 
@@ -30,16 +29,6 @@ _GIVE_UP_S = 20.0  # a peer's watcher pauses while it takes stacks
 _MOST_BYTES = 64 << 20
 _MOST_OFFERS = 256
 _MOST_WORLDS = 64
-
-
-@dataclass
-class Abroad:
-    """What the peers know of one world."""
-
-    processes: list[Seen] = field(default_factory=list)
-    reporting: list[Seen] = field(default_factory=list)  # those whose watcher would write a report
-    unreachable: dict[str, str] = field(default_factory=dict)  # why, by host
-    pending: bool = False  # an answer is still to come, or is too old to judge progress by
 
 
 @dataclass
@@ -160,11 +149,8 @@ class _Peer:
             elif age > _STALE_S:
                 found.pending = True
             else:
-                # Each graph edits its nodes. Ranks that have ended cannot change, so one read of them is enough.
-                copies = [
-                    dataclasses.replace(each, nodes=list(map(_copy, each.nodes)), confirmed=each.confirmed or final)
-                    for each in part.processes
-                ]
+                # Ranks that have ended cannot change, so one read of them is enough.
+                copies = [dataclasses.replace(each, confirmed=each.confirmed or final) for each in part.processes]
                 found.processes += copies
                 found.reporting += copies if part.reports else []
 
@@ -213,12 +199,6 @@ class _Peer:
             earlier = self._answer.parts.get(data["source"], (None,))[0]
             parts[data["source"]] = (self._decoder.part(data, earlier), bool(data["final"]))
         return _Answer(time.monotonic(), worlds, parts)
-
-
-def _copy(node: Node) -> Node:
-    data = node.data.copy()
-    data["wait"] = node.wait and node.wait.copy()
-    return Node(data, node.pid, node.seen_at, dict(node.facts))
 
 
 def _recent(times: dict[str, float]) -> set[str]:

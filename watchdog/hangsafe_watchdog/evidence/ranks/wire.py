@@ -8,11 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from hangsafe import _native
+from hangsafe._diagnosis.facts import Seen
 from hangsafe._diagnosis.graph import Node
 from hangsafe._diagnosis.ranks.records import RECORD_KINDS
 from hangsafe._diagnosis.sites import Site
-
-from .processes import Seen
 
 VERSION = 1
 _TEXTS = ("kind", "name", "detail", "state", "excuse")

@@ -1,0 +1,154 @@
+#include "agent/turns.h"
+
+#include "agent/blocking.h"
+#include "agent/frames.h"
+#include "agent/state.h"
+
+namespace hangsafe::agent {
+namespace {
+
+constexpr Py_ssize_t kMostEvents = 4000;
+
+PyObject* turn_ender = nullptr;
+
+// Trivial to destroy, since a thread ends without the GIL.
+struct Tracing {
+  PyObject* events = nullptr;  // Null once there are too many.
+  bool begun = false;
+  int depth = 0;
+  int64_t rest_until_ns = 0;
+
+  // Where the thread has paused since it last made progress.
+  std::array<uint64_t, 4> places{};
+  uint64_t progress = 0;
+};
+
+thread_local Tracing tracing;
+
+int trace(PyObject*, PyFrameObject* frame, int what, PyObject* argument);
+int profile(PyObject*, PyFrameObject* frame, int what, PyObject* argument);
+
+void stop_hooks() {
+  const PyThreadState* state = PyThreadState_Get();
+  if (state->c_tracefunc == trace) PyEval_SetTrace(nullptr, nullptr);
+  if (state->c_profilefunc == profile) PyEval_SetProfile(nullptr, nullptr);
+}
+
+// (module, name, id of the object that it is a method of)
+py::object describe_builtin(PyObject* function) {
+  if (!PyCFunction_Check(function)) return py::make_tuple("", "", 0);
+  const auto* builtin = reinterpret_cast<PyCFunctionObject*>(function);
+  PyObject* self = builtin->m_self;
+  py::object module = py::reinterpret_borrow<py::object>(builtin->m_module);
+  if (!module && self) {
+    const py::handle type(PyType_Check(self) ? self : reinterpret_cast<PyObject*>(Py_TYPE(self)));
+    module = py::getattr(type, "__module__", py::none());
+  }
+  const bool named = module && PyUnicode_Check(module.ptr());
+  return py::make_tuple(named ? module : py::str(""), builtin->m_ml->ml_name, reinterpret_cast<uintptr_t>(self));
+}
+
+void add_event(const char* what, PyFrameObject* frame, const py::object& detail) {
+  const Position position = bindings::position_of(raw_frame(frame));
+  if (!position.code) return;
+  const py::handle code(reinterpret_cast<PyObject*>(position.code));
+  py::reinterpret_borrow<py::list>(tracing.events)
+      .append(py::make_tuple(what, code, tracing.depth, PyFrame_GetLineNumber(frame), position.offset, detail));
+}
+
+int profile(PyObject*, PyFrameObject* frame, int what, PyObject* argument) {
+  try {
+    if (tracing.events && PyList_GET_SIZE(tracing.events) < kMostEvents) {
+      if (what == PyTrace_LINE) add_event("line", frame, py::none());
+      if (what == PyTrace_C_CALL) add_event("native", frame, describe_builtin(argument));
+      if (what == PyTrace_CALL) {
+        ++tracing.depth;
+        const auto first = reinterpret_cast<uintptr_t>(first_variable(raw_frame(frame)));
+        add_event("call", frame, py::make_tuple(first, py::handle(raw_frame(frame)->f_globals)));
+      }
+      if (what == PyTrace_RETURN) {
+        add_event("return", frame, py::int_(digest_of_value(argument)));
+        --tracing.depth;
+      }
+      return 0;
+    }
+  } catch (const std::exception&) {  // The program must not see the tracer fail.
+  }
+  Py_CLEAR(tracing.events);
+  stop_hooks();
+  return 0;
+}
+
+int trace(PyObject*, PyFrameObject* frame, int what, PyObject* argument) {
+  return what == PyTrace_LINE ? profile(nullptr, frame, what, argument) : 0;
+}
+
+bool has_paused_here(journal::Thread& thread, uint64_t place) {
+  const uint64_t progress = journal::load(thread.record().progress);
+  if (std::exchange(tracing.progress, progress) != progress) tracing.places = {};
+  if (std::ranges::count(tracing.places, place)) return true;
+  std::shift_right(tracing.places.begin(), tracing.places.end(), 1);
+  tracing.places[0] = place;
+  return false;
+}
+
+}  // namespace
+
+void start_turns(py::object end_turn) {
+  turn_ender = end_turn.release().ptr();
+}
+
+bool is_asked() {
+  const journal::Journal* journal = journal::Journal::current();
+  const int64_t until_ns = journal ? journal::load(journal->header().asked_until_ns) : 0;
+  return until_ns && journal::now_ns() < until_ns;
+}
+
+bool begin_trace() {
+  const PyThreadState* state = PyThreadState_Get();
+  if (state->c_tracefunc || state->c_profilefunc || state->tracing) return false;
+  const py::error_scope keep_pending_error;
+  Py_XSETREF(tracing.events, PyList_New(0));
+  tracing.depth = 0;
+  PyEval_SetTrace(trace, nullptr);
+  PyEval_SetProfile(profile, nullptr);
+  return true;
+}
+
+py::object end_trace() {
+  stop_hooks();
+  tracing.begun = false;
+  return tracing.events ? py::reinterpret_steal<py::object>(std::exchange(tracing.events, nullptr)) : py::none();
+}
+
+Pause::Pause(double seconds) {
+  if (!may_call_python() || !watched_state()) return;
+  try {
+    journal::Thread& thread = bindings::this_thread();
+    if (thread.waits_without_timeout()) return;  // Whoever recorded that wait knows more.
+    const bool again = has_paused_here(thread, seconds > 0 || is_asked() ? digest_of_stack() : 1);
+    if ((was_traced_ = tracing.begun)) {
+      const py::object rest = call_unseen(turn_ender, end_trace().ptr());
+      if ((raised_ = !rest)) return;
+      tracing.rest_until_ns = journal::now_ns() + journal::to_ns(rest.is_none() ? 1 : rest.cast<double>());
+    } else if (tracing.events) {
+      end_trace();  // That of a task's step, which has turned out to block.
+    }
+    if ((raised_ = !attend())) return;
+    thread.begin_pause(again, seconds, seconds > 0 ? bindings::here() : 0);
+    thread_ = &thread;
+  } catch (const std::exception&) {  // The caller must not see the recorder fail.
+  }
+}
+
+Pause::~Pause() {
+  if (!thread_ || thread_ != journal::Thread::current_if_known()) return;  // A signal handler may have forked.
+  thread_->end_pause();
+  if (answered_) {
+    thread_->count_progress();
+  } else if (is_asked() && journal::now_ns() >= tracing.rest_until_ns) {
+    tracing.begun = begin_trace();
+  }
+}
+
+}  // namespace hangsafe::agent

@@ -1,0 +1,176 @@
+"""What asyncio's tasks are waiting for, for the words of a report. It follows a bounded number of them."""
+
+from __future__ import annotations
+
+import gc
+import sys
+from itertools import islice
+
+from hangsafe import _native
+from hangsafe._base import marks
+from hangsafe._native import agent as native
+from hangsafe._record.agent import parties
+from hangsafe._record.agent.enders import Awaited, awaited, threads_reaching
+from hangsafe._record.agent.references import name_of, within_reach
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import FrameType
+    from typing import Any
+
+MOST_TASKS = 48
+_MOST_LISTED = 256
+_PRIMITIVES = ("asyncio.locks", "asyncio.queues")
+_KINDS = {"Lock": "lock", "Event": "event", "Condition": "condition", "Barrier": "barrier"}
+_QUEUE_KINDS = {"get": "queue", "put": "queue-room", "join": "queue-tasks"}
+
+
+def node_of(task: Any) -> _native.Node:
+    return _known(task).node
+
+
+def frames_of(task: Any) -> list[FrameType]:
+    """Innermost first."""
+    return [each.cr_frame for each in _coroutines(task)]
+
+
+def _known(task: Any) -> Awaited:
+    return awaited(task, "task", lambda: getattr(task.get_coro(), "__name__", ""), marks.mark(marks.TASK))
+
+
+def _coroutines(task: Any) -> list[Any]:
+    chain, coroutine = [], task.get_coro()
+    while type(coroutine).__name__ == "coroutine" and coroutine.cr_frame:
+        chain.append(coroutine)
+        coroutine = coroutine.cr_await
+    return chain[::-1]
+
+
+class Survey:
+    """One look at a loop's tasks."""
+
+    def __init__(self, loop: Any) -> None:
+        module = sys.modules["asyncio.tasks"]
+        everything = module._scheduled_tasks if hasattr(module, "_scheduled_tasks") else module._all_tasks
+        listed = [each() for each in list(islice(everything.data, _MOST_LISTED))]
+        listed = [task for task in listed if task is not None and task._loop is loop]
+        self._pending = [task for task in listed if not task.done()]
+        self._unread: list[_native.Node] = []
+        for task in [task for task in listed if task.done() and task._exception][:4]:
+            known = _known(task)
+            known.death = known.death or parties.record_crash(f"task {known.node.name}", task._exception)
+            self._unread += [known.death.node] if known.death and task._log_traceback else []
+        self._reach: dict[int, set[int]] = {}
+        self._queue: list[Any] = []
+
+    def follow(self, mains: list[Any]) -> list[Any]:
+        """Returns the tasks that these lead to."""
+        self._queue = list(mains)
+        for task in self._queue:
+            known, frames = _known(task), frames_of(task)
+            native.place(known.node, parties.site_among([(frame, frame.f_lineno) for frame in frames]))
+            sleeps = bool(frames) and _place(frames[0]) == ("asyncio.tasks", "sleep")
+            known.node.detail = marks.mark(marks.TASK, "sleep" * sleeps)
+            known.point_to(self._unread[-1:] if sleeps else self._awaited_by(task, frames) if frames else [])
+        return self._queue
+
+    def _nodes(self, tasks: list[Any]) -> list[_native.Node]:
+        self._queue += [task for task in tasks if task not in self._queue][: MOST_TASKS - len(self._queue)]
+        return [node_of(task) for task in tasks if task in self._queue]
+
+    def _awaited_by(self, task: Any, frames: list[FrameType]) -> list[Any]:
+        module, variables = _place(frames[0])[0], native.variables_of(frames[0])
+        owner = variables.get("self")
+        if module == "asyncio.streams" and (transport := getattr(owner, "_transport", None)):
+            peer = transport.get_extra_info("peername")
+            name = f"{peer[0]}:{peer[1]}" if isinstance(peer, tuple) else str(peer or "a pipe")
+            return [awaited(owner, "connection", lambda: name).node]
+        if module in _PRIMITIVES:
+            return [self._primitive(task, frames)]
+        futures = []
+        if module in ("asyncio.tasks", "asyncio.taskgroups"):
+            futures = _unfinished(variables.get("fs") or getattr(owner, "_tasks", None) or [variables.get("fut")])
+        return [
+            node for future in futures or _unfinished([task._fut_waiter]) for node in self._future(future, task, frames)
+        ]
+
+    def _future(self, future: Any, task: Any, frames: list[FrameType]) -> list[Any]:
+        if hasattr(future, "get_coro"):
+            return self._nodes([future])
+        if children := getattr(future, "_children", None):
+            return [node for child in _unfinished(children) for node in self._future(child, task, frames)]
+        if (futures := sys.modules.get("hangsafe._record.agent.futures")) and (node := _in_executor(future, futures)):
+            return [node]
+        return [self._anyone(future, "future", task, frames)]
+
+    def _primitive(self, task: Any, frames: list[FrameType]) -> _native.Node:
+        thing, method = _primitive_in(frames)
+        if hasattr(thing, "get_nowait"):
+            return self._anyone(thing, _QUEUE_KINDS.get(method, "queue"), task, frames)
+        kind = next((_KINDS[each.__name__] for each in type(thing).__mro__ if each.__name__ in _KINDS), "semaphore")
+        if kind in ("lock", "semaphore") and (holders := [each for each in self._pending if _holds(each, thing)]):
+            return _open(thing, kind, frames, self._nodes(holders))
+        return self._anyone(thing, kind, task, frames)
+
+    def _anyone(self, thing: object, kind: str, task: Any, frames: list[FrameType]) -> _native.Node:
+        same_wait = id(thing), _primitive_in(frames)[1]
+        others = [each for each in self._pending[:MOST_TASKS] if each is not task and self._may_end(each, *same_wait)]
+        crashes = [death.node for death in list(parties.deaths) if id(thing) in death.reach]
+        threads = sorted(threads_reaching(id(thing)) - {_native.thread_id()})
+        return _open(thing, kind, frames, [*crashes, *self._nodes(others), *threads])
+
+    def _may_end(self, task: Any, key: int, method: str) -> bool:
+        thing, its_method = _primitive_in(frames := frames_of(task))
+        if (id(thing), its_method) == (key, method):
+            return False
+        if id(task) not in self._reach:
+            self._reach[id(task)] = within_reach(frames)
+        return key in self._reach[id(task)]
+
+
+def _place(frame: FrameType) -> tuple[str, str]:
+    return frame.f_globals.get("__name__", ""), frame.f_code.co_name
+
+
+def _unfinished(futures: Any) -> list[Any]:
+    return list(
+        islice((each for each in futures if hasattr(each, "_asyncio_future_blocking") and not each.done()), MOST_TASKS)
+    )
+
+
+def _primitive_in(frames: list[FrameType]) -> tuple[object, str]:
+    """The lock or queue that a task has called, and the method."""
+    inside = [each for each in frames if _place(each)[0] in _PRIMITIVES]
+    return (native.variables_of(inside[-1]).get("self"), inside[-1].f_code.co_name) if inside else (None, "")
+
+
+def _open(thing: object, kind: str, frames: list[FrameType], enders: list[Any]) -> _native.Node:
+    outside = (each for each in frames if not _place(each)[0].startswith("asyncio."))
+    known = awaited(thing, kind, lambda: name_of(thing, next(outside, None)))
+    known.point_to(enders)
+    return known.node
+
+
+def _holds(task: Any, lock: object) -> bool:
+    """Inside `async with`, a coroutine keeps the lock's bound __aexit__. So does one that is still entering."""
+    chain = _coroutines(task)
+    owners = chain if sys.version_info >= (3, 11) else [each.cr_frame for each in chain]
+    exits = sum(
+        type(each).__name__ == "method" and each.__self__ is lock and each.__name__ == "__aexit__"
+        for each in gc.get_referents(*owners)
+    )
+    entering = sum(
+        each.cr_code.co_name == "__aenter__" and native.variables_of(each.cr_frame).get("self") is lock
+        for each in chain
+    )
+    return exits > entering
+
+
+def _in_executor(future: Any, futures: Any) -> _native.Node | None:
+    """run_in_executor ties its two futures together by callbacks, which close over both."""
+    for callback, _ in future._callbacks or ():
+        for cell in getattr(callback, "__closure__", None) or ():
+            for source in gc.get_referents(cell):
+                if type(source).__module__ == "concurrent.futures._base":
+                    return futures.future_node(source, None)
+    return None

@@ -1,0 +1,302 @@
+"""What a thread that a wait has reached is itself waiting for, by its pauses and by what /proc shows."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from hangsafe._base import marks
+from hangsafe._diagnosis.facts import End
+from hangsafe._diagnosis.graph import Node
+from hangsafe._diagnosis.vocabulary import listed
+from hangsafe._native import thresholds as limits
+
+from .agent_edges import is_agents_wait
+from .progress import Thread
+from .scene import Scene
+
+if TYPE_CHECKING:
+    from hangsafe._native import WaitData
+
+_NEVER_FOR_CLIENTS = ("connection", "lock", "semaphore", "barrier", "queue-room", "queue-tasks")
+_TIMED = "It waits with a timeout, which has not expired."
+_UNTOLD = "It pauses time and again. Whether that gets anywhere is not known."
+
+
+class ThreadEdges:
+    """For one thread in one look."""
+
+    def __init__(self, scene: Scene, node: Node, thread: Thread) -> None:
+        self._scene, self._node, self._thread, self._process = scene, node, thread, thread.process
+        self._is_lead = thread in scene.job.leads
+        self._stack = thread.sample.stack
+
+    def add(self) -> None:
+        scene, node, thread = self._scene, self._node, self._thread
+        if thread.call.kind == "stopped":
+            self._stopped()
+        elif node.wait:
+            self._in_recorded_wait(node.wait)
+        elif node.excuse != "work" and not node.data.get("expected_for"):
+            self._outside_any_record()
+        if node.wait and (not node.wait["serial"] or is_agents_wait(scene, node)):
+            self._allow_for_own_timers()
+
+    def _in_recorded_wait(self, wait: WaitData) -> None:
+        scene, node, thread = self._scene, self._node, self._thread
+        scene.count(node, thread.moved_at if thread.pause else 0.0)
+        if thread.repeats and thread.pause:  # however it takes turns between pauses, they are one wait
+            wait["since_ns"] = int(thread.quiet_since * 1e9)
+        if not node.data["targets"]:
+            scene.open_to(node, scene.below(node.pid))
+        if wait["kind"] == "task":
+            scene.wanted.ends.setdefault(thread.id, "")
+            if any(end.kind == "listener" for end in thread.sample.ends or ()) and self._may_await_clients():
+                node.data["idle"] = True
+        if thread.pause and thread.pause.until and not thread.is_still:
+            node.facts["timeout"] = self._why_not_still() if thread.repeats else _TIMED
+            if thread.repeats or thread.ends_soon(scene.now):
+                scene.excuse(node, node.facts["timeout"])
+        elif not thread.pause and thread.ends_soon(scene.now) and wait["kind"] != "collective":
+            node.data["expected_for"] = 1.0
+
+    def _may_await_clients(self) -> bool:
+        """Of an event loop that also listens. Its main task may be a client, or in a wait that no client would end."""
+        graph = self._scene.graph
+        queue = graph.blockers(self._node)
+        for node in queue:
+            queue += [each for each in graph.blockers(node) if node.kind == "task" and each not in queue]
+        last = [node for node in queue if node.kind != "task" or not graph.blockers(node)]
+        return any(node.kind not in _NEVER_FOR_CLIENTS for node in last) or not last
+
+    def _allow_for_own_timers(self) -> None:
+        scene = self._scene
+        for timer in self._process.timers:
+            if (
+                timer.thread == self._node.id
+                and timer.is_own
+                and (timer.repeats or timer.due + limits.WAKING_S > scene.now)
+            ):
+                why = "It waits until an alarm goes off." if timer.kind == "alarm" else "It waits until a timer is due."
+                self._node.facts["timeout"] = why
+                if timer.repeats or scene.job.is_near(timer.since, timer.due, scene.now):
+                    scene.excuse(self._node, why)
+
+    def _outside_any_record(self) -> None:
+        scene, node, thread, process = self._scene, self._node, self._thread, self._process
+        self._describe()
+        if spinner := self._in_cuda_call():
+            self._wait_for_gpu(spinner)
+            return
+        # Of another program it is not known which thread does the work.
+        acting = [thread] if process.sample.is_python or thread.tid != process.pid else process.threads.values()
+        scene.count(node, max(each.moved_at for each in acting))
+        scene.count(node, max((each.worked_at for each in process.subtree()[1:]), default=0.0))
+        # One that was first sampled when someone had long been waiting for it need not be watched as long again.
+        is_settled = not self._is_lead and thread.has_rested and not thread.moved_at
+        if not is_settled and scene.now - thread.quiet_since < scene.job.quiet_after:
+            return
+        looks_for = thread.turn.looks_for if thread.turn and thread.is_still else marks.FOR_NOTHING * bool(thread.pause)
+        scene.wanted.ends[thread.id] = looks_for
+        if not (thread.pause and node.site):
+            scene.wanted.stacks.append(process.pid)
+        if holders := self._gil_holders():
+            self._wait_for([End("gil", "the GIL", parties=tuple(each.id for each in holders))])
+        elif thread.pause and thread.pause.in_wait:
+            pass  # it is between two tries of a recorded wait
+        elif thread.call.kind == "sleep" or (thread.pause and thread.pause.until):
+            self._sleeps()
+        elif thread.call.kind == "unknown":
+            self._wait("unseen", "something that cannot be seen")
+            scene.excuse(node, "What it is blocked in cannot be seen without the right to ptrace it.", "work")
+        elif thread.call.kind != "running":
+            self._blocked()
+
+    def _describe(self) -> None:
+        node, process = self._node, self._process
+        if not process.sample.is_python:
+            node.data["name"] = process.sample.name
+        elif self._stack:
+            node.data["name"] = self._stack.name if node.name == f"thread {self._thread.tid}" else node.name
+            node.seen_at = self._stack.site if self._thread.has_rested or self._thread.repeats else None
+
+    def _gil_holders(self) -> list[Thread]:
+        thread = self._thread
+        asks = thread.call.kind == "futex" and thread.call.deadline and thread.tries > 1
+        is_brief = asks and thread.call.deadline < self._scene.look.now_ns / 1e9 + limits.GIL_TRY_S
+        others = (each for each in self._process.threads.values() if each is not thread)
+        return [
+            each
+            for each in others
+            if is_brief and each.has_rested and each.sample.stack and each.sample.stack.holds_gil
+        ]
+
+    def _sleeps(self) -> None:
+        scene, node, thread = self._scene, self._node, self._thread
+        ends = [end for end in thread.sample.ends or () if end.kind != "listener"]
+        serves = len(ends) < len(thread.sample.ends or ())
+        if (thread.deadline or 0) - scene.now > limits.ENDLESS_SLEEP_S:
+            self._wait_for([End("poll", "nothing, in an endless sleep", "poll-loop")], idle=serves)
+        elif ends and (thread.is_still or (thread.repeats and not thread.pause)):
+            self._wait_for(ends)
+            scene.open_to(node, scene.below(node.pid))
+        elif thread.is_still and thread.turn:
+            self._polls(idle=serves and thread.turn.looks_for == marks.FOR_NOTHING)
+        elif thread.repeats:
+            self._wait("pause", "the next turn of its loop")
+            node.facts["doing"] = "is pausing between the turns of a loop"
+            scene.excuse(node, self._why_not_still())
+        else:
+            self._wait("sleep", "a sleep to end")
+            node.data["excuse"] = "sleep"
+            del node.facts["doing"]
+
+    def _polls(self, idle: bool) -> None:
+        scene, node, turn = self._scene, self._node, self._thread.turn
+        assert turn
+        self._wait_for([End("poll", "a condition that it polls", "poll-loop")], idle)
+        node.facts["loop"] = turn.site
+        polled = scene.graph.find(turn.polled)
+        if turn.site and not turn.site.is_users and not polled and not idle:
+            # A library that polls is likely to be waiting for the user's code, which it runs somewhere else.
+            others = (
+                each.node for each in scene.job.threads(self._process.subtree()) if each.node and each.node is not node
+            )
+            polled = [each for each in others if each.wait and each.site and each.site.is_users]
+            node.facts.update({"awaited": "a task"} if polled else {})
+        elif polled:
+            del node.facts["awaited"]
+        node.point_to(polled)
+
+    def _why_not_still(self) -> str:
+        turn = self._thread.turn
+        if turn and turn.state == marks.MOVED:
+            return f"Its loop is getting somewhere: {turn.news}."
+        return f"{_UNTOLD[:-1]}, since {turn.news}." if turn and turn.state == marks.OPAQUE else _UNTOLD
+
+    def _blocked(self) -> None:
+        scene, node, thread, stack = self._scene, self._node, self._thread, self._stack
+        call, ends = thread.call, list(thread.sample.ends or ())
+        is_event_loop = bool(stack and stack.is_in("asyncio/base_events.py", "_run_once"))
+        if len(ends) > 1 or is_event_loop:  # it also watches a channel to itself
+            ends = [
+                end for end in ends if end.kind != "wake-up" and (end.kind != "pipe" or end.parties or not end.peer)
+            ]
+        idle = False
+        if thread.sample.ends is None:
+            node.data["expected_for"] = 1.0  # until the next sample has them
+        elif call.kind == "open":
+            ends = [End("pipe", f'the other end of FIFO "{call.name}" to be opened', "fifo-unopened")]
+        elif call.kind == "pause":
+            ends, idle = [End("signal", "a signal", "signal-awaited")], True
+        elif call.kind == "disk":
+            ends = [
+                End("disk", f"a disk or network file system{f' (in {call.name})' * bool(call.name)}", "disk-stalled")
+            ]
+        elif call.kind == "futex" and not ends:
+            ends = [self._unrecorded_wait()]
+        elif not ends:  # with none of the user's code under it, as in a notebook's kernel, a loop is waiting for work
+            ends, idle = (
+                [End("event", "an event", "thread-blocked")],
+                not (stack and stack.site and stack.site.is_users),
+            )
+        if not ends:
+            return
+        if excused := [end for end in ends if end.kind in ("terminal", "stdin", "listener")]:
+            end = excused[0]
+            # Whoever feeds the job may take as long as they like, and a server may well have no clients.
+            self._wait(
+                end.kind, end.label, idle=end.kind == "stdin" or (end.kind == "listener" and call.kind == "poll")
+            )
+            node.data["excuse"] = "work" if end.kind == "listener" else "terminal"
+            node.facts["doing"] = f"is serving, and waits for {end.label}"
+            if end.kind != "listener":
+                del node.facts["doing"]
+            return
+        self._wait_for(ends, idle)
+        if call.timed and not thread.is_still:
+            node.facts["timeout"] = self._why_not_still() if thread.repeats else _TIMED
+            if thread.repeats or thread.ends_soon(scene.now):
+                scene.excuse(node, node.facts["timeout"])
+
+    def _unrecorded_wait(self) -> End:
+        stack = self._stack
+        if stack and stack.is_in("/threading.py", "join", "_shutdown"):
+            others = [each for each in self._process.threads.values() if each is not self._thread and each.is_python]
+            at_exit = " at exit" * stack.is_in("/threading.py", "_shutdown")
+            return End("join", f"a thread to end{at_exit}", "thread-blocked", tuple(each.id for each in others))
+        return End("futex", "a lock, queue or event that is not recorded", "thread-blocked")
+
+    def _wait_for(self, ends: list[End], idle: bool = False) -> None:
+        scene, node, thread = self._scene, self._node, self._thread
+        self._wait(ends[0].kind, listed([end.label for end in ends], 2).replace(" and ", " or "), idle)
+        scene.allow_for_timers(node, thread.quiet_since)
+        for end in ends:
+            if end.parties:
+                other = scene.new_node(node.pid, end.kind, end.label, thread.tid, end.label)
+                other.facts.update(label=end.label, outside=end.cause)
+                other.data.update({"mode": "any", "targets": [scene.thread_node(*each).id for each in end.parties]})
+                node.data["targets"].append(other.id)
+                # The other end is a process, and any of its threads or children may be the one that gets there.
+                if others := scene.below(*{pid for pid, _ in end.parties if pid != node.pid}):
+                    own = [self._process] if end.peer == node.pid else []
+                    scene.open_to(other, [each for each in others if each is not self._process] + own)
+                continue
+            node.facts.setdefault("outside", end.cause)
+            node.facts.setdefault("remark", end.remark)
+            # A poller holds it now and then, as any thread does.
+            keeps_gil = self._stack and self._stack.holds_gil and not thread.call.timed
+            node.facts["keeps_gil"] = bool(keeps_gil and len(self._process.threads) > 1)
+            if not end.is_remote:
+                scene.open_to(node, scene.below(end.peer) if end.kind == "socket" and end.peer else scene.job.members)
+
+    def _in_cuda_call(self) -> Thread | None:
+        """The thread that is stuck in one on this one's behalf: itself, or the one that runs its backward pass."""
+        thread, stack = self._thread, self._stack
+        in_backward = (
+            thread.call.kind == "futex" and stack and stack.frames and "/torch/autograd/" in stack.frames[0].file
+        )
+        candidates = self._process.threads.values() if in_backward else [thread]
+        return next((each for each in candidates if each.call.kind == "gpu"), None)
+
+    def _wait_for_gpu(self, spinner: Thread) -> None:
+        scene, node, name = self._scene, self._node, spinner.call.name
+        gpu = scene.new_node(node.pid, "gpu", name, node.pid)
+        gpu.facts.update(label="the GPU", doing=f"has not let {name} return")
+        # The kernel may be a collective's, waiting for a rank that is still at work.
+        others = [lead for lead in scene.job.leads if lead.process is not self._process]
+        scene.count(gpu, max((max(lead.moved_at, lead.process.finished_at) for lead in others), default=0.0))
+        self._wait("gpu-sync", f"the GPU in {name}", since=spinner.quiet_since)
+        node.data.update({"targets": [gpu.id], "idle": False})
+        node.seen_at = self._stack.site if self._stack else None
+        scene.wanted.stacks.append(node.pid)
+
+    def _stopped(self) -> None:
+        scene, node, thread = self._scene, self._node, self._thread
+        if node.id in scene.stuck:
+            return  # the proof holds whether or not it runs
+        self._describe()
+        scene.wanted.stacks.append(node.pid)
+        self._wait("stopped", "its process to be continued")
+        node.facts.update(outside="process-stopped", doing=f"is stopped by {thread.call.name} (pid {node.pid})")
+        by_a_person = thread.call.name != "SIGSTOP" or (
+            node.pid in scene.look.roots and self._process.sample.has_terminal
+        )
+        node.data["excuse"] = "terminal" if by_a_person else ""
+
+    def _wait(self, kind: str, awaited: str, idle: bool = False, since: float = 0.0) -> None:
+        since = since or self._thread.quiet_since
+        wait: WaitData = {
+            "serial": 0,
+            "kind": kind,
+            "name": awaited,
+            "site": self._node.data.get("site") if self._thread.pause else None,
+            "since_ns": int(since * 1e9),
+            "seconds": self._scene.now - since,
+            "quiet_for": self._scene.now - max(since, self._thread.moved_at),
+            "deadline_ns": None,
+            "raisable": False,
+        }
+        idle = idle or not self._is_lead
+        self._node.data.update({"wait": wait, "idle": idle, "targets": [], "mode": "any", "provable": False})
+        self._node.facts["awaited"] = awaited
+        self._node.facts.setdefault("doing", f"waits for {awaited}")

@@ -1,0 +1,179 @@
+"""The one policy: from a series of looks to verdicts, and to whether the job as a whole is held up.
+
+It reads nothing but the looks, not even a clock, so the same series always gives the same verdicts. Its thresholds are
+all in csrc/graph/thresholds.inc.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from hangsafe import _native
+from hangsafe._diagnosis.facts import Look, Wanted
+from hangsafe._diagnosis.graph import Graph, Node
+
+from . import agent_edges
+from .children import Children
+from .loaders import link_loaders
+from .outside_edges import ThreadEdges
+from .progress import Job
+from .proofs import Proofs
+from .ranks import Ranks
+from .scene import Scene
+
+if TYPE_CHECKING:
+    from hangsafe._native import Finding
+
+
+@dataclass
+class Judgement:
+    graph: Graph
+    wanted: Wanted
+    findings: list[Finding] = field(default_factory=list)
+    fatal: Finding | None = None  # the one for which `--on-hang kill` ends the job now
+    ranks: Ranks | None = None
+    is_quiet: bool = False  # a lead has been for a while, so that whole looks are called for
+    is_urgent: bool = False  # a proof is under way
+
+
+class Policy:
+    """`time_limit` is "alarm" or "timer" for a test that one of those is about to end, which is then no excuse."""
+
+    def __init__(self, stall_after: float, kill_after: float, time_limit: str = "") -> None:
+        self._kill_after = kill_after
+        self._job, self._proofs = Job(stall_after, time_limit), Proofs()
+        self._judge = _native.Judge(stall_after, longest_gap=math.inf)
+        self._activity: dict[int, int] = {}
+
+    def judge(self, look: Look) -> Judgement:
+        job, scene = self._job, Scene(look, self._job)
+        judgement = Judgement(scene.graph, scene.wanted)
+        scene.wanted.leads = [lead.process.pid for lead in job.leads]
+        judgement.is_quiet = any(scene.now - lead.quiet_since >= job.quiet_after for lead in job.leads)
+        if not look.is_whole:
+            return judgement
+
+        agent_edges.prepare(scene)
+        children = Children(scene)
+        children.link()
+        link_loaders(scene)
+        self._proofs.settle(scene)
+        ranks = judgement.ranks = Ranks(scene, children.deaths)
+        agent_edges.leave_to_leads(scene)
+        reached = self._follow_waits(scene, children, {})
+        ranks.complete()
+        self._follow_waits(scene, children, reached)
+        _heed_timeouts(scene, reached)
+        for node in reached:  # a count falls when the thread that it came from ends, which must not count once more
+            node.data["activity"] = max(node.data.get("activity", 0), self._activity.get(node.id, 0))
+        self._activity = {node.id: node.data["activity"] for node in reached}
+        self._ask(scene, reached)
+
+        findings = self._judge.observe(scene.graph.data(), look.clock)
+        waiters = [node for node in reached if node.wait and not node.data.get("idle")]
+        job.is_overdue = any(self._judge.quiet_for(node.id) >= job.stall_after * 0.8 for node in waiters)
+        deadlocks = [each for each in findings if each["verdict"] == "deadlock"]
+        behind = [each for each in findings if deadlocks and _may_be_behind_a_deadlock(scene, each)]
+        judgement.findings = [each for each in findings if each["verdict"] != "behind" and each not in behind]
+        for finding in findings:
+            if judgement.fatal is None and self._holds_up_job(scene, finding, ranks):
+                judgement.fatal = next(iter(deadlocks), None) if finding not in judgement.findings else finding
+        judgement.is_urgent = self._judge.suspicious or scene.wanted.soon
+        return judgement
+
+    def _follow_waits(
+        self, scene: Scene, children: Children, reached: dict[Node, Node | None]
+    ) -> dict[Node, Node | None]:
+        """From the leads and from every wait that is not for work. Adds each node with the thread that reached it."""
+        graph = scene.graph
+        starts = [scene.thread_node(*lead.id) for lead in scene.job.leads]
+        starts += [node for node in graph.nodes.values() if node.wait and not node.data.get("idle")]
+        queue: list[tuple[Node, Node | None]] = [(node, None) for node in starts]
+        queue += [(each, waiter) for node, waiter in reached.items() for each in graph.blockers(node)]
+        for node, waiter in queue:
+            if node in reached:
+                continue
+            reached[node] = waiter
+            if thread := scene.thread_of(node):
+                ThreadEdges(scene, node, thread).add()
+            elif node.pid and node.mark[0]:
+                children.follow(node, waiter)
+                agent_edges.follow(scene, node, waiter)
+            elif (
+                node.pid
+                and "version" in node.data
+                and node.kind not in ("thread", "stream")
+                and not graph.blockers(node)
+            ):
+                _leave_to_anyone(scene, node)
+            queue += [(each, node if node.kind == "thread" else waiter) for each in graph.blockers(node)]
+        return reached
+
+    def _ask(self, scene: Scene, reached: dict[Node, Node | None]) -> None:
+        """Only a process that is not at work is asked, and only while someone waits."""
+        job, wanted = scene.job, scene.wanted
+        if any(node.wait and not node.data.get("idle") for node in reached):
+            idle = (each for each in job.members if scene.now - each.computed_at > job.quiet_after / 2)
+            wanted.asked = [each.pid for each in idle if each.recording]
+        threads = job.threads(job.processes.values())
+        wanted.recorded = {each.id for each in threads if each.node and each.node.wait and each.node.wait["serial"]}
+        unplaced = (lead for lead in job.leads if not (lead.node and lead.node.site) and job.launched_by(lead.process))
+        quiet = [lead.process.pid for lead in unplaced if scene.now - lead.quiet_since >= job.quiet_after]
+        wanted.stacks = list(dict.fromkeys([*quiet, *wanted.stacks]))
+
+    def _holds_up_job(self, scene: Scene, finding: Finding, ranks: Ranks) -> bool:
+        """A hang in a helper thread or child, beside a job that goes on, is no reason to end that."""
+        job = scene.job
+        leads = {scene.thread_node(*lead.id): lead for lead in job.leads}
+        held = [node for node in scene.graph.find(finding["waiters"]) if node in leads]
+        if finding["verdict"] != "deadlock":
+            held = [node for node in held if self._judge.quiet_for(node.id) >= self._kill_after]
+        if finding["verdict"] == "slow" or not held:
+            return False
+        # The other ranks will come to need this one. Any other program that was launched beside it may not.
+        is_rank = {member.pid for member in ranks.members if member.size > 1}
+        others = [lead for node, lead in leads.items() if node not in held and node.id not in scene.stuck]
+        goes_on = any(
+            scene.now - lead.moved_at < job.stall_after
+            or scene.now - lead.process.worked_at < job.stall_after
+            or lead.is_pending(scene.now)
+            for lead in others
+        )
+        return not goes_on or any(node.pid in is_rank or leads[node].process.sample.rank for node in held)
+
+
+def _leave_to_anyone(scene: Scene, node: Node) -> None:
+    """A recorded node that leads nowhere, such as an op that has yet to call done()."""
+    processes = scene.below(node.pid)
+    scene.open_to(node, processes)
+    threads = [each.node for each in scene.job.threads(processes[:1]) if each.node]
+    node.data["expected_for"] = max((each.data.get("expected_for", 0.0) for each in threads), default=0.0)
+    if any(each.data.get("excuse") == "work" and not each.wait for each in threads):
+        node.data["excuse"] = "work"
+
+
+def _heed_timeouts(scene: Scene, reached: dict[Node, Node | None]) -> None:
+    """A wait that will time out is only slow, unless whoever should end it is known, and so can be dead or stuck."""
+    for node in [each for each in reached if "timeout" in each.facts and not each.excuse]:
+        beyond = scene.graph.blockers(node)
+        for each in beyond:
+            beyond += [other for other in scene.graph.blockers(each) if each.kind == "task" and other not in beyond]
+        enders = [each for each in beyond if each.kind != "task"]
+        is_known = any(
+            not each.is_guess
+            or each.kind == "lock"
+            or any("died" in other.facts for other in scene.graph.blockers(each))
+            for each in enders
+        )
+        if not is_known:
+            scene.excuse(node, node.facts["timeout"])
+
+
+def _may_be_behind_a_deadlock(scene: Scene, finding: Finding) -> bool:
+    """A wait that anyone might end is not a second hang while some of those are deadlocked."""
+    roots = scene.graph.find(finding["roots"])
+    return finding["verdict"] != "deadlock" and all(
+        root.facts.get("is_open") and "died" not in root.facts for root in roots
+    )
