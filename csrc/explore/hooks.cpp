@@ -19,14 +19,13 @@ PyObject* acquire(const Call& call, bool is_with) {
     PyErr_Clear();
     return call.as_given();  // It objects in its own words.
   }
-  sync_point();
+  // The standard library's bare acquires are signals between threads, and nobody holds those.
+  const bool takes_lock = (is_with || owner_of_caller() >= Owner::library) && !is_importing();
+  sync_point(takes_lock);
   const Nanos deadline = timeout < 0 ? kNever : deadline_after(timeout);
   while (Thread* me = controlled()) {
     PyObject* taken = PyObject_CallOneArg(call.real, Py_False);
-    // The standard library's bare acquires are signals between threads, and nobody holds those.
-    if (taken == Py_True && !is_importing() && (is_with || owner_of_caller() >= Owner::library)) {
-      scheduler().note_taken(*me, call.self, current_place());
-    }
+    if (taken == Py_True && takes_lock) scheduler().note_taken(*me, call.self, current_place());
     if (taken != Py_False || !blocking || timeout == 0) return taken;
     Py_DECREF(taken);
     if (!block({.key = call.self, .deadline = deadline})) Py_RETURN_FALSE;

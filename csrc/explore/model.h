@@ -26,18 +26,26 @@ struct Source {
   bool is_near = false;  // In the user's code, or in a file that uses locks or queues itself.
 };
 
-// Why the scheduler got a say: a line begins, a lock or queue is used, a thread waits or ends, a native call blocks.
-enum class Moment : uint32_t { line, sync, wait, native };
-inline constexpr const char* kMomentNames[] = {"line", "sync", "wait", "native"};
+// Why the scheduler got a say: a line begins, a lock or queue is used, a thread waits, a native call blocks, a thread
+// ends.
+enum class Moment : uint32_t { line, sync, wait, native, end };
+inline constexpr const char* kMomentNames[] = {"line", "sync", "wait", "native", "end"};
 
 // A place and a moment in one number.
 using Site = uint32_t;
 inline Site site_of(Place place, Moment moment) {
-  return place * 4 + static_cast<uint32_t>(moment);
+  return place * 8 + static_cast<uint32_t>(moment);
+}
+inline Place place_of(Site site) {
+  return site / 8;
+}
+inline Moment moment_of(Site site) {
+  return static_cast<Moment>(site % 8);
 }
 
-// The sorts of point at which a running thread can be paused. Strategies weigh them apart.
-enum Sort { kSync, kNearLine, kFarLine, kSorts };
+// The sorts of point at which a running thread can be paused. Strategies weigh them apart. `kNestedLock` is
+// about to take a lock while it holds another.
+enum Sort { kSync, kNestedLock, kNearLine, kFarLine, kSorts };
 
 // What a blocked thread waits for. Any one of these ends the wait.
 struct Condition {
@@ -48,6 +56,7 @@ struct Condition {
   uint32_t word_was = 0;
   Nanos deadline = kNever;
 
+  bool is_sleep() const { return !key && !word && !is_external(); }
   bool is_external() const { return semaphore || !files.empty(); }
 };
 
@@ -67,6 +76,7 @@ struct Thread {
   const void* end_key = kAnyThreadEnds;
 
   Condition condition;
+  bool is_new = true;
   bool expired = false;
   bool woke_externally = false;
   bool is_computing = false;  // Outside, and not about to fall asleep.
@@ -94,6 +104,7 @@ struct Switch {
   // For the story alone.
   Place users_place = 0, other_place = 0;
   std::vector<Place> held;
+  bool was_sleep = false;
 };
 
 }  // namespace hangsafe::explore

@@ -14,7 +14,7 @@ Nanos nanos_in(py::handle seconds) {
   return seconds.cast<double>() * kSecond;
 }
 
-// The keys are those of `Plan.encoded` in hangsafe_watchdog/explore/plans.py.
+// The keys are those of `Plan.write` in hangsafe_watchdog/explore/plans.py.
 Plan plan_from(const py::dict& given) {
   Plan plan{.repetition_limit = given["repetition_limit"].cast<uint64_t>(),
             .patience = nanos_in(given["patience"]),
@@ -23,8 +23,8 @@ Plan plan_from(const py::dict& given) {
             .record_path = given["record_path"].cast<std::string>()};
   if (const py::object strategy = given["strategy"]; !strategy.is_none()) {
     plan.strategy = {strategy["seed"].cast<uint64_t>(), strategy["by_priority"].cast<bool>(),
-                     strategy["chances"].cast<std::array<double, kSorts>>(), strategy["favours_first"].cast<bool>(),
-                     strategy["expiry_chance"].cast<double>()};
+                     strategy["chances"].cast<std::array<double, kSorts>>(),
+                     static_cast<Spread>(strategy["spread"].cast<int>()), strategy["expiry_chance"].cast<double>()};
   }
   using Text = std::string;
   for (const py::handle each : given["switches"]) {
@@ -63,7 +63,7 @@ PYBIND11_MODULE(_scheduler, module) {
   });
   module.def("finish", finish);
   module.def("is_controlled", [] { return controlled() != nullptr; });
-  module.def("sync_point", sync_point);
+  module.def("sync_point", [] { sync_point(); });
   module.def("deadline_after", deadline_after);
   module.def("block", block_on, "deadline"_a, "key"_a = 0, "files"_a = py::tuple(), "semaphore"_a = 0);
   module.def("is_readable", [](int file) {

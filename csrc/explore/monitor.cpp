@@ -89,14 +89,23 @@ unsigned Scheduler::find_outsiders() {
     if (thread->state == State::outside) found |= kNativeCalls;
     waits_for_files |= thread->state == State::blocked && !thread->condition.files.empty();
   }
-  if (waits_for_files && has_peers()) found |= kPeers;
-  if (count_threads() > live_.size() + 1) {
+  if ((waits_for_files || found & kNativeCalls) && has_peers()) found |= kPeers;
+  if (monitor_tid_ && count_threads() > live_.size() + 1) {
     for (const int tid : list_threads()) {
       const bool is_known = std::ranges::find(record_.threads, tid, &Thread::tid) != record_.threads.end();
       if (!is_known && tid != monitor_tid_ && !is_hangsafe_watchdog(tid)) found |= kNativeThreads;
     }
   }
   return found;
+}
+
+// Whether any may act of itself. Time then passes for real, since it would not keep up with a clock that leaps.
+bool Scheduler::are_active(unsigned outsiders) const {
+  const auto may_return = [](Thread* each) { return each->state == State::outside && !is_dormant(0, each->tid); };
+  const auto is_due = [](Thread* each) { return each->state == State::blocked && has_come_true(each->condition); };
+  // Children first: one that has just answered and fallen asleep has left a thread or a file ready.
+  if (outsiders & kPeers || (outsiders & kChildren && !children_are_dormant())) return true;
+  return outsiders && (std::ranges::any_of(live_, may_return) || std::ranges::any_of(live_, is_due));
 }
 
 // Nobody can run. True if the clock has leapt to the next timeout.
@@ -110,7 +119,7 @@ bool Scheduler::pass_idle_time() {
   record_.outsiders |= outsiders & ~kNativeCalls;
   const bool helpers_work = outsiders & kNativeThreads && !all_are_asleep();
   if (helpers_work && time_spent_deciding() < kSettleWithin) return false;
-  const bool keeps_real_time = outsiders & kKeepRealTime || helpers_work;
+  const bool keeps_real_time = helpers_work || are_active(outsiders);
   if (deadline != kNever && !keeps_real_time) {
     now_ = deadline + oversleep();
     return true;

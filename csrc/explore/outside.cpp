@@ -8,12 +8,14 @@
 #include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <sys/time.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <set>
+#include <sstream>
 
 namespace hangsafe::explore {
 namespace {
@@ -24,10 +26,12 @@ Nanos read_clock(clockid_t clock) {
   return time.tv_sec * kSecond + time.tv_nsec;
 }
 
-std::string read_task_file(int tid, const char* name) {
-  const int file = ::open(("/proc/self/task/" + std::to_string(tid) + "/" + name).c_str(), O_RDONLY | O_CLOEXEC);
+std::string read_task_file(int tid, const char* name, int pid = 0) {
+  const std::string process = pid ? std::to_string(pid) : "self";
+  const int file =
+      ::open(("/proc/" + process + "/task/" + std::to_string(tid) + "/" + name).c_str(), O_RDONLY | O_CLOEXEC);
   if (file < 0) return {};
-  char text[64];
+  char text[4096];
   const ssize_t size = ::read(file, text, sizeof text);
   ::close(file);
   return {text, static_cast<size_t>(std::max<ssize_t>(size, 0))};
@@ -42,6 +46,18 @@ std::vector<int> numbers_in(const char* folder) {
     ::closedir(entries);
   }
   return numbers;
+}
+
+// Of the process's descendants, and of its own threads if it is not this one.
+bool is_tree_dormant(int pid) {
+  for (const int tid : numbers_in(("/proc/" + std::to_string(pid) + "/task").c_str())) {
+    if (pid != ::getpid() && !is_dormant(pid, tid)) return false;
+    std::istringstream children(read_task_file(tid, "children", pid));
+    for (int child; children >> child;) {
+      if (!is_tree_dormant(child)) return false;
+    }
+  }
+  return true;
 }
 
 }  // namespace
@@ -71,6 +87,43 @@ std::vector<int> list_threads() {
 
 bool is_hangsafe_watchdog(int tid) {
   return read_task_file(tid, "comm").starts_with("hangsafe");
+}
+
+bool is_dormant(int pid, int tid) {
+  long call = -1;
+  unsigned long arguments[5] = {};
+  std::sscanf(read_task_file(tid, "syscall", pid).c_str(), "%ld %lx %lx %lx %lx %lx", &call, &arguments[0],
+              &arguments[1], &arguments[2], &arguments[3], &arguments[4]);
+  switch (call) {
+    case SYS_read:
+    case SYS_write:
+    case SYS_recvfrom:
+    case SYS_sendto:
+    case SYS_accept4:
+    case SYS_wait4:
+    case SYS_waitid:
+      return read_task_file(tid, "stat", pid).find(") S ") != std::string::npos;
+    case SYS_futex:
+      return !arguments[3];
+    case SYS_ppoll:
+      return !arguments[2];
+    case SYS_pselect6:
+      return !arguments[4];
+#ifdef SYS_poll
+    case SYS_poll:
+      return static_cast<int>(arguments[2]) < 0;
+    case SYS_epoll_wait:
+#endif
+    case SYS_epoll_pwait:
+      return static_cast<int>(arguments[3]) < 0;
+  }
+  return false;
+}
+
+bool children_are_dormant() {
+  static const bool can_be_listed = ::access("/proc/thread-self/children", R_OK) == 0;
+  // Twice, since one that has been looked at may be woken by another that then falls asleep.
+  return can_be_listed && is_tree_dormant(::getpid()) && is_tree_dormant(::getpid());
 }
 
 bool has_children() {

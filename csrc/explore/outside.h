@@ -17,9 +17,6 @@ enum Outsider : unsigned {
 };
 inline constexpr const char* kOutsiderNames[] = {"children", "peers", "native-calls", "native-threads", "alarm"};
 
-// While there are any of these, time passes for real, since they would not keep up with a clock that leaps.
-inline constexpr unsigned kKeepRealTime = kChildren | kPeers | kNativeCalls;
-
 Nanos real_now();
 Nanos cpu_time_of(int tid);
 
@@ -29,6 +26,10 @@ bool is_asleep(int tid);
 size_t count_threads();
 std::vector<int> list_threads();
 bool is_hangsafe_watchdog(int tid);
+
+// Whether it is in a system call that only someone else can end.
+bool is_dormant(int pid, int tid);
+bool children_are_dormant();
 
 bool has_children();
 bool has_alarm();

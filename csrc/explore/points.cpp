@@ -12,7 +12,7 @@ constexpr Nanos kShortestWait = 50 * kMicro;  // The kernel's timer slack.
 
 struct Code {
   Owner owner;
-  bool starts_import, is_users_module;
+  bool starts_import, is_users_module, is_threading;
   std::string file, function;
   std::unordered_map<int, Place> places;
 };
@@ -46,6 +46,7 @@ Code& code_of(PyCodeObject* object) {
   Code code{.file = utf8(object->co_filename), .function = utf8(object->co_name)};
   code.owner = owner_of(object->co_filename, code.file);
   code.starts_import = code.function == "_find_and_load" && code.owner == Owner::standard;
+  code.is_threading = code.file.ends_with("/threading.py") && code.owner == Owner::standard;
   code.is_users_module = code.function == "<module>" && code.owner == Owner::user;
   Py_INCREF(object);  // Or another could get its address.
   return codes.try_emplace(object, std::move(code)).first->second;
@@ -68,7 +69,8 @@ bindings::Position find_frame(Accept accept, int skipped = 0) {
 }
 
 Place innermost_place(Owner least) {
-  const bindings::Position found = find_frame([&](const Code& code) { return code.owner >= least; });
+  const bindings::Position found =
+      find_frame([&](const Code& code) { return code.owner >= least && !code.is_threading; });
   return found.code ? place_in(code_of(found.code), found.line()) : 0;
 }
 
@@ -82,8 +84,8 @@ void await_turn() {
   scheduler().await_turn(*me);
 }
 
-void pass(Place place, Moment moment) {
-  if (!scheduler().pass(*me, place, moment)) return;
+void pass(Place place, Moment moment, bool takes_lock = false) {
+  if (!place || !scheduler().pass(*me, place, moment, takes_lock)) return;
   me->users_place = innermost_place(Owner::user);
   await_turn();
 }
@@ -174,8 +176,8 @@ bool is_importing() {
   return has_had_threads ? importing : finds_import(0);
 }
 
-void sync_point() {
-  if (has_had_threads && controlled() && !importing) pass(current_place(), Moment::sync);
+void sync_point(bool takes_lock) {
+  if (has_had_threads && controlled() && !importing) pass(current_place(), Moment::sync, takes_lock);
 }
 
 Nanos deadline_after(double seconds) {

@@ -22,7 +22,7 @@ Thread* controlled();
 py::object controlled_body(Thread& thread, py::object function);
 
 // The caller is about to use, or has just used, something that threads share. Another may run first.
-void sync_point();
+void sync_point(bool takes_lock = false);
 
 // When a timeout that starts now ends.
 Nanos deadline_after(double seconds);
@@ -33,7 +33,7 @@ bool block(Condition condition, bool handles_signals = true);
 // The same for a caller that has given up the GIL. Nothing, if the scheduler does not control it.
 std::optional<bool> block_without_gil(Condition condition, std::optional<double> timeout);
 
-// The innermost line outside the standard library, if there is one.
+// The innermost line outside the standard library, or else outside threading.py. Nowhere, as a thread starts or ends.
 Place current_place();
 Owner owner_of_caller();
 

@@ -43,6 +43,16 @@ std::string json_outsiders(unsigned bits) {
 
 }  // namespace
 
+void Record::count_point(Sort sort, Site site, uint32_t visit, bool has_company) {
+  for (Points& each : std::span(points, has_company ? 2 : 1)) {
+    if (site >= each.seen.size()) each.seen.resize(2 * site + 1);
+    each.counts[kEven][sort] += 1;
+    each.counts[kFirstVisits][sort] += 1.0 / visit;
+    each.counts[kBySite][sort] += !each.seen[site];
+    each.seen[site] = true;
+  }
+}
+
 void Record::write(const std::string& path, const char* end, unsigned could_wake) const {
   const auto whole = [](double number) { return std::to_string(static_cast<int64_t>(number)); };
   const auto place = [&](Place index) -> std::string {
@@ -52,16 +62,20 @@ void Record::write(const std::string& path, const char* end, unsigned could_wake
   };
   const auto one_switch = [&](const Switch& each) {
     return json_object({{"thread", json(each.thread)},
-                        {"site", place(each.site / 4)},
-                        {"moment", json(kMomentNames[each.site % 4])},
+                        {"site", place(place_of(each.site))},
+                        {"moment", json(kMomentNames[static_cast<int>(moment_of(each.site))])},
                         {"visit", whole(each.visit)},
                         {"to", json(each.to)},
                         {"expired", json(each.expired)},
                         {"users_site", place(each.users_place)},
                         {"other_site", place(each.other_place)},
+                        {"was_sleep", whole(each.was_sleep)},
                         {"held", json_list(each.held, place)}});
   };
   const auto one_thread = [](const Thread& thread) { return "[" + json(thread.id) + "," + json(thread.name) + "]"; };
+  const auto table = [&](const Points& each) {
+    return json_list(each.counts, [&](const auto& row) { return json_list(row, whole); });
+  };
   std::set<std::string> sync_files;
   for (const Place each : sync_places) sync_files.insert(places[each].file);
 
@@ -72,8 +86,7 @@ void Record::write(const std::string& path, const char* end, unsigned could_wake
                                        {"error", json(error)},
                                        {"forced_ms", whole(forced_time / kMilli)},
                                        {"longest_repetition", whole(longest_repetition)},
-                                       {"points", json_list(points, whole)},
-                                       {"first_points", json_list(first_points, whole)},
+                                       {"points", json_list(points, table)},
                                        {"sync_files", json_list(sync_files, json)},
                                        {"names", json_list(threads, one_thread)},
                                        {"switches", json_list(switches, one_switch)}});

@@ -5,7 +5,7 @@
 #include <deque>
 #include <set>
 
-#include "explore/model.h"
+#include "explore/strategy.h"
 
 namespace hangsafe::explore {
 
@@ -14,11 +14,17 @@ struct Record {
   std::deque<Thread> threads;
   std::vector<Switch> switches;
   std::set<Place> sync_places;
-  std::array<double, kSorts> points{}, first_points{};  // The second counts a site's nth visit as 1/n.
+  // How many points there were, as each spread weighs them: in all, and while there was another thread.
+  struct Points {
+    std::array<std::array<double, kSorts>, kSpreads> counts{};
+    std::vector<bool> seen;
+  } points[2];
   uint64_t longest_repetition = 0;
   Nanos forced_time = 0;  // By which the clock was put forward while a thread could have run.
   unsigned outsiders = 0;
   std::string error;  // The first exception that ended a thread.
+
+  void count_point(Sort sort, Site site, uint32_t visit, bool has_company);
 
   // Writes JSON to `path`, which appears whole. `could_wake` are the outsiders that were there at the end.
   void write(const std::string& path, const char* end, unsigned could_wake) const;

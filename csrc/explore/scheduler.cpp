@@ -29,18 +29,18 @@ Item& grown_to(std::vector<Item>& items, size_t index) {
   return items[index];
 }
 
+bool depends_on_outside(const Thread* thread) {
+  return thread->state == State::outside || (thread->state == State::blocked && thread->condition.is_external());
+}
+
+}  // namespace
+
 bool has_come_true(Condition& condition) {
   int value = 0;
   if (condition.word && __atomic_load_n(condition.word, __ATOMIC_ACQUIRE) != condition.word_was) return true;
   if (condition.semaphore && ::sem_getvalue(condition.semaphore, &value) == 0 && value > 0) return true;
   return !condition.files.empty() && ::poll(condition.files.data(), condition.files.size(), 0) > 0;
 }
-
-bool depends_on_outside(const Thread* thread) {
-  return thread->state == State::outside || (thread->state == State::blocked && thread->condition.is_external());
-}
-
-}  // namespace
 
 Scheduler& scheduler() {
   static auto& the_one = *new Scheduler;
@@ -116,7 +116,7 @@ void Scheduler::end_thread(Thread& thread) {
   thread.users_place = 0;
   std::erase(live_, &thread);
   notify_locked(thread.end_key);
-  if (running_ == &thread) open_decision(thread, site_of(0, Moment::wait), 1);
+  if (running_ == &thread) open_decision(thread, site_of(0, Moment::end), 1);
   decide();
   if (!running_) rouse_monitor();
 }
@@ -126,31 +126,30 @@ uint32_t Scheduler::count_visit(Thread& thread, Site site, uint64_t work) {
     flags |= kSeen;
     repetition_ = waited_ = 0;
     steps_to_rotation_ = kStepsPerRotation;
-    if (site % 4 == static_cast<uint32_t>(Moment::sync)) record_.sync_places.insert(site / 4);
+    if (moment_of(site) == Moment::sync) record_.sync_places.insert(place_of(site));
   }
   repetition_ += work;
   --steps_to_rotation_;
   record_.longest_repetition = std::max(record_.longest_repetition, repetition_);
   if (repetition_ > plan_.repetition_limit) give_up("endless", find_outsiders());
-  thread.place = site / 4;
+  thread.place = place_of(site);
   return ++grown_to(thread.visits, site);
 }
 
-bool Scheduler::pass(Thread& me, Place place, Moment moment) {
+bool Scheduler::pass(Thread& me, Place place, Moment moment, bool takes_lock) {
   const Lock lock(mutex_);
   if (running_ != &me) return false;
   const Site site = site_of(place, moment);
   const uint32_t visit = count_visit(me, site, 1);
-  const Sort sort = moment == Moment::sync ? kSync : record_.places[place].is_near ? kNearLine : kFarLine;
+  Sort sort = record_.places[place].is_near ? kNearLine : kFarLine;
+  if (std::exchange(me.is_new, false) || moment == Moment::sync)
+    sort = takes_lock && !me.held.empty() ? kNestedLock : kSync;
   bool has_say = steps_to_rotation_ <= 0 || (site_flags_[site] & kPlanned && planned_.contains({site, visit, me.id}));
-  if (live_.size() > 1) {
-    record_.points[sort] += 1;
-    record_.first_points[sort] += 1.0 / visit;
-    if (strategy_ && !is_overdue()) {
-      const bool changes = strategy_->changes_at(sort, visit);
-      if (changes) strategy_->change(me);
-      has_say |= changes || strategy_->looks_at(sort);
-    }
+  record_.count_point(sort, site, visit, live_.size() > 1);
+  if (strategy_ && live_.size() > 1 && !is_overdue()) {
+    const bool changes = strategy_->changes_at(sort, site, visit);
+    if (changes) strategy_->change(me);
+    has_say |= changes || strategy_->looks_at(sort);
   }
   if (!has_say || !in_control_) return false;
   me.state = State::ready;
@@ -223,7 +222,7 @@ void Scheduler::decide() {
 Thread* Scheduler::default_choice(std::span<Thread* const> ready) {
   if (decision_->is_due_to_rotate) return *std::ranges::min_element(ready, {}, &Thread::ran_at);
   if (is_overdue()) return ready[jitter_() % ready.size()];  // Two threads that back off in step would never part.
-  const auto moment = static_cast<Moment>(decision_->site % 4);
+  const auto moment = moment_of(decision_->site);
   if (moment == Moment::line || moment == Moment::sync) return decision_->from;
   return *std::ranges::min_element(ready, {},
                                    [](Thread* each) { return std::pair(each->paused_at, each->woke_externally); });
@@ -236,7 +235,7 @@ std::optional<Choice> Scheduler::choose(std::span<Thread* const> ready, Thread* 
     return each->state == State::blocked && each->condition.deadline - now_ <= kLongestForcedExpiry;
   });
   const auto outsiders_may_act = [&](Nanos limit) {
-    return find_outsiders() & kKeepRealTime && time_spent_deciding() < limit;
+    return are_active(find_outsiders()) && time_spent_deciding() < limit;
   };
 
   if (const auto found = planned_.find({decision_->site, decision_->visit, decision_->from->id});
@@ -262,12 +261,13 @@ std::optional<Choice> Scheduler::choose(std::span<Thread* const> ready, Thread* 
 
 void Scheduler::carry_out(Choice choice, Thread* by_default) {
   Thread &from = *decision_->from, &next = *choice.next;
-  const auto moment = static_cast<Moment>(decision_->site % 4);
+  const auto moment = moment_of(decision_->site);
   const bool was_running = moment == Moment::line || moment == Moment::sync;
   if (&next != by_default || choice.expired) {
     const Thread& other = choice.expired ? *choice.expired : next;
     Switch& made = record_.switches.emplace_back(from.id, decision_->site, decision_->visit, next.id);
     if (choice.expired) made.expired = choice.expired->id;
+    made.was_sleep = other.condition.is_sleep();
     made.users_place = from.users_place;
     made.other_place = other.users_place ? other.users_place : other.place;
     for (const auto& [lock, place] : from.held) made.held.push_back(place);
@@ -357,7 +357,7 @@ void Scheduler::finish(Thread& me) {
   live_ = {&me};
   me.state = State::outside;
   me.is_computing = true;
-  open_decision(me, 0, 0);
+  open_decision(me, site_of(0, Moment::end), 0);
 }
 
 }  // namespace hangsafe::explore

@@ -40,7 +40,7 @@ class Scheduler {
   void end_thread(Thread& thread);
 
   // Each of these must be followed by `await_turn`; `pass` only if it returns true.
-  bool pass(Thread& me, Place place, Moment moment);
+  bool pass(Thread& me, Place place, Moment moment, bool takes_lock);
   void block(Thread& me, Place place, Condition condition);
   void come_back(Thread& me);
   void await_turn(Thread& me);
@@ -89,6 +89,7 @@ class Scheduler {
   bool outside_threads_have_settled();
   bool pass_idle_time();
   unsigned find_outsiders();
+  bool are_active(unsigned outsiders) const;
   bool all_are_asleep() const;
   Nanos time_spent_deciding();
   void give_up(const char* end, unsigned could_wake);
@@ -131,6 +132,9 @@ class Scheduler {
 };
 
 Scheduler& scheduler();
+
+// Apart from its key and its deadline.
+bool has_come_true(Condition& condition);
 
 // False if a signal ended it.
 bool sleep_on(uint32_t& bell, uint32_t was, Nanos duration);

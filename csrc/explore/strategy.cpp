@@ -5,9 +5,15 @@
 
 namespace hangsafe::explore {
 
-bool Strategy::changes_at(Sort sort, uint32_t visit) {
+constexpr int kVisitsOfChosenSite = 20;  // After so many, its changes thin out, or a hot loop would crawl.
+
+bool Strategy::changes_at(Sort sort, Site site, uint32_t visit) {
   const double chance = options_.chance[sort];
-  return chance > 0 && uniform() * (options_.favours_first ? visit : 1) < chance;
+  if (chance == 0) return false;
+  if (options_.spread != kBySite) return uniform() * (options_.spread == kFirstVisits ? visit : 1) < chance;
+  const auto [entry, is_new] = changes_by_site_.try_emplace(site);
+  if (is_new) entry->second = uniform() < chance;
+  return entry->second && uniform() * visit < kVisitsOfChosenSite;
 }
 
 void Strategy::change(Thread& thread) {

@@ -4,6 +4,7 @@
 #include <array>
 #include <random>
 #include <span>
+#include <unordered_map>
 
 #include "explore/model.h"
 
@@ -14,13 +15,17 @@ struct Choice {
   Thread* expired = nullptr;
 };
 
+// How the chance of a change is spread over the visits to a site: evenly; as 1/n for the nth, so that loops do not take
+// it all; or drawn once for the site, so that every thread is paused there every time.
+enum Spread { kEven, kFirstVisits, kBySite, kSpreads };
+
 class Strategy {
  public:
   struct Options {
     uint64_t seed = 0;
     bool by_priority = false;             // PCT. Otherwise a random walk.
     std::array<double, kSorts> chance{};  // Of a change at each point.
-    bool favours_first = false;           // Divides the chance by the visit's number, so that loops do not take it all.
+    Spread spread = kEven;
     double expiry_chance = 0;
   };
 
@@ -28,10 +33,10 @@ class Strategy {
 
   void admit(Thread& thread) { thread.priority = uniform(); }
   void promote(Thread& thread) { thread.priority = ++highest_; }
-  bool changes_at(Sort sort, uint32_t visit);
+  bool changes_at(Sort sort, Site site, uint32_t visit);
 
   // Under priorities, a thread that has just been woken may outrank the one that woke it.
-  bool looks_at(Sort sort) const { return options_.by_priority && sort == kSync; }
+  bool looks_at(Sort sort) const { return options_.by_priority && sort <= kNestedLock; }
 
   // Lowers the thread at a change point, and draws how long it stays paused.
   void change(Thread& thread);
@@ -46,6 +51,7 @@ class Strategy {
   Options options_;
   std::mt19937_64 random_;
   double lowest_ = 0, highest_ = 1;
+  std::unordered_map<Site, bool> changes_by_site_;
   bool expires_next_ = false;
 };
 

@@ -17,8 +17,8 @@ class Switch:
     """
 
     thread: str
-    site: Site | None  # None at the thread's end.
-    moment: str  # "line", "sync" (at a lock, queue or socket), "wait" or "native" (in a blocking native call)
+    site: Site | None  # None as the thread starts or ends.
+    moment: str  # "line", "sync" (at a lock, queue or socket), "wait", "native" (in a blocking native call) or "end"
     visit: int
     to: str  # The thread that runs next.
     expired: str = ""  # The thread whose timeout or sleep ends first.

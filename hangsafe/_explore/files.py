@@ -7,13 +7,16 @@ from __future__ import annotations
 
 import os
 import select
+import sys
 
 from hangsafe._explore import _scheduler as scheduler
 from hangsafe._explore.waiting import TIMED_OUT, seconds_in, until
 from hangsafe._record.agent.imports import when_imported
+from hangsafe._record.agent.wrapping import around
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
 _registered: dict[int, dict[int, int]] = {}  # By the id of a poll object, which does not tell what it holds.
@@ -31,11 +34,14 @@ def install() -> None:
     scheduler.intercept(os.read, _read)
     scheduler.intercept(os.write, _switch_first)
     when_imported("socket", lambda socket: _install_sockets(socket.SocketType))
+    when_imported(
+        "asyncio.selector_events", lambda module: around(module.selectors.EpollSelector, "select", _loop_sleep)
+    )
 
 
 def _install_sockets(socket: Any) -> None:
     for name, flags_at in {"recv": 1, "recvfrom": 1, "recv_into": 2, "recvfrom_into": 2, "_accept": 0}.items():
-        scheduler.intercept(getattr(socket, name), lambda real, *args, at=flags_at: _receive(real, args[at:]))
+        scheduler.intercept(getattr(socket, name), lambda real, *args, at=flags_at: _receive(real, args, at))
     for method in (socket.send, socket.sendall, socket.sendto, socket.shutdown):
         scheduler.intercept(method, _switch_first)
 
@@ -65,6 +71,21 @@ def _epoll(real: Any, timeout: float | None = None, maxevents: int = -1) -> obje
     return [] if result is TIMED_OUT else result
 
 
+def _loop_sleep(real: Any, selector: Any, timeout: float | None = None) -> object:
+    """In front of the agent, which cuts an event loop's sleep into pieces, and so would hide a missing wake-up."""
+    if scheduler.is_controlled():
+        if timeout is not None and timeout <= 0:
+            return real(selector, 0)
+        seconds = timeout and -(-timeout // 0.001) * 0.001  # As the real one rounds it.
+        file = selector.fileno()
+        result = until(lambda: scheduler.is_readable(file), seconds, files=[(file, select.POLLIN)])
+        if result is not NotImplemented:
+            return [] if result is TIMED_OUT else real(selector, 0)
+    while not (events := real(selector, timeout)) and timeout is None:
+        pass
+    return events
+
+
 def _make_poll(real: Any) -> object:
     made = real()
     _registered[id(made)] = {}
@@ -90,30 +111,31 @@ def _poll(real: Any, milliseconds: float | None = None) -> object:
 
 
 def _read(real: Any, file: int, size: int) -> object:
-    if size > 0 and file >= 0:
-        _await_data(file, None)
-    return NotImplemented
+    return _once_readable(file, None, lambda copy: real(copy, size)) if size > 0 and file >= 0 else NotImplemented
 
 
-def _receive(real: Any, flags: tuple[int, ...]) -> object:
+def _receive(real: Any, args: tuple[object, ...], flags_at: int) -> object:
     socket = real.__self__
-    if not any(flags) and socket.fileno() >= 0 and not _await_data(socket.fileno(), socket.gettimeout()):
-        raise TimeoutError("timed out")
-    return NotImplemented
+
+    def from_copy(copy: int) -> object:
+        with sys.modules["socket"].socket(fileno=os.dup(copy)) as other:
+            return getattr(other, real.__name__)(*args)
+
+    if any(args[flags_at:]) or socket.fileno() < 0:
+        return NotImplemented
+    return _once_readable(socket.fileno(), socket.gettimeout(), from_copy)
 
 
-def _await_data(file: int, seconds: float | None) -> bool:
-    """False after the timeout."""
+def _once_readable(file: int, seconds: float | None, read_copy: Callable[[int], object]) -> object:
     scheduler.sync_point()
     if seconds == 0 or scheduler.is_readable(file) or not (seconds or os.get_blocking(file)):
-        return True
-    # A real read keeps its file open, and so goes on waiting when another thread closes the descriptor.
+        return NotImplemented
+    # A real read keeps its file open, and so goes on when another thread closes the descriptor.
     copy = os.dup(file)
     try:
-        result = until(lambda: scheduler.is_readable(copy), seconds, files=[(copy, select.POLLIN)])
-        if result is NotImplemented and not _is_same_file(file, copy):
-            return bool(select.select([copy], [], [], seconds)[0])
-        return result is not TIMED_OUT
+        if until(lambda: scheduler.is_readable(copy), seconds, files=[(copy, select.POLLIN)]) is TIMED_OUT:
+            raise TimeoutError("timed out")
+        return NotImplemented if seconds or _is_same_file(file, copy) else read_copy(copy)
     finally:
         os.close(copy)
 

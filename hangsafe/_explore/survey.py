@@ -12,7 +12,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_CHANGES_FILES = {"os.mkdir", "os.remove", "os.rename", "os.rmdir", "os.symlink", "os.truncate", "sqlite3.connect"}
+_CHANGES_FILES = {"os.remove", "os.rename", "os.rmdir", "os.symlink", "os.truncate", "sqlite3.connect"}
 _STARTS_PROGRAMS = {"subprocess.Popen", "os.system", "os.posix_spawn", "os.fork"}
 
 _survey: _Survey | None = None

@@ -18,7 +18,8 @@ from ..console import UserError
 from .plans import Plan, Program, Run, key_of
 from .story import told
 
-_MOMENTS = ("line", "sync", "wait", "native")
+_MOMENTS = ("line", "sync", "wait", "native", "end")
+_ENDLESS_HINT = "find out what the loop waits for, and why that does not come: under other schedules it ends at once."
 _WHY = {
     "stuck": "under this schedule every thread waits, with no timeout.",
     "endless": "under this schedule the program repeats the same lines without end, though every thread gets its turn.",
@@ -44,6 +45,9 @@ def with_schedule(report: Report, program: Program, plan: Plan, run: Run, stall_
         {file: checksum for file in sorted(files) if (checksum := _checksum(file)) is not None},
     )
     notes = [_WHY[run.end]] if run.end in _WHY and report.verdict != "deadlock" and not run.could_wake else []
+    if run.end == "endless" and report.verdict not in ("deadlock", "stalled"):
+        # The watcher sees only a busy program. That it finishes under other schedules is known here alone.
+        report = replace(report, cause=replace(report.cause, hint=_ENDLESS_HINT))
     return replace(report, schedule=schedule, notes=[*notes, *report.notes])
 
 
@@ -96,7 +100,7 @@ def strayed(planned: list[Switch], run: Run) -> list[str]:
     for number, switch in enumerate(planned, 1):
         actual = made.get(key_of(switch))
         if actual is None or (actual.to, actual.expired) != (switch.to, switch.expired):
-            where = f"at {switch.site}" if switch.site else "at a thread's end"
+            where = f"at {switch.site}" if switch.site else "as a thread began or ended"
             words.append(
                 f"the program strayed from the schedule {where}: switch {number} did not happen ({switch.text})"
             )

@@ -15,7 +15,10 @@ from hangsafe._diagnosis.schedule import Switch
 from hangsafe._diagnosis.sites import Site
 from hangsafe._explore import BOOT, FOLDER_VARIABLE
 
-_MOST_WALK_SWITCHES = 300
+# How a priority schedule's changes are shared among the sorts of point, and how often each way is drawn.
+_SHARES = {(0.7, 0.3, 0, 0): 3, (0.4, 0.2, 0.4, 0): 3, (0, 0, 1, 0): 3, (0.3, 0.7, 0, 0): 1, (0.2, 0.1, 0.2, 0.5): 1}
+_MOST_WALK_SWITCHES, _MOST_WALK_SITES = 300, 15
+_BY_SITE = 2
 _OUTPUT_BYTES = 3000
 
 
@@ -78,8 +81,7 @@ class Run:
     error: str = ""
     forced_ms: int = 0
     longest_repetition: int = 0
-    points: list[int] = field(default_factory=lambda: [0, 0, 0])
-    first_points: list[int] = field(default_factory=lambda: [0, 0, 0])
+    points: list[list[list[int]]] = field(default_factory=lambda: [[[0] * 4] * 3])  # Tables of spreads by sorts.
     sync_files: list[str] = field(default_factory=list)
     names: list[tuple[str, str]] = field(default_factory=list)
     switches: list[dict[str, Any]] = field(default_factory=list)
@@ -131,24 +133,28 @@ def end_of_output(path: Path) -> str:
 def draw_strategy(seed: int, usual: Run) -> dict[str, Any]:
     """It depends on nothing but the seed and the default schedule's run, so that a seed names a schedule.
 
-    The chances are for the three sorts of point: uses of locks and queues, lines near them, and other lines.
+    Chances are for each sort of point: uses of locks and queues, nested locks, lines near those, and other lines.
+    csrc/explore/strategy.h has the spreads.
     """
     draw = random.Random(seed)
-    by_priority, favours_first = draw.random() < 0.7, draw.random() < 0.5
-    counts = [max(count, 4) for count in (usual.first_points if favours_first else usual.points)]
+    by_priority, spread = draw.random() < 0.75, draw.randrange(3)
+    # Either table, since threads that end early under the default schedule may last under this one.
+    counts = [max(count, 2) for count in draw.choice(usual.points)[spread]]
     if by_priority:
         changes = draw.choice([1, 1, 2, 2, 3, 4, 6])
-        shares = draw.choices([(1, 0, 0), (0.5, 0.5, 0), (0, 1, 0), (0.3, 0.2, 0.5)], weights=[3, 3, 3, 1])[0]
-        chances = [min(changes * share / count, 0.5) for share, count in zip(shares, counts, strict=True)]
+        shares = draw.choices(list(_SHARES), weights=list(_SHARES.values()))[0]
+        chances = [min(changes * share / count, 0.6) for share, count in zip(shares, counts, strict=True)]
         expiry_chance = draw.choice([0, 0.5, 0.9])
     else:
-        wanted = [draw.choice([0.5, 0.2, 0.05]), draw.choice([0, 0.03, 0.1, 0.4]), draw.choice([0, 0, 0.01])]
-        chances = [min(chance, _MOST_WALK_SWITCHES / count) for chance, count in zip(wanted, counts, strict=True)]
+        at_sync = draw.choice([0.5, 0.2, 0.05])
+        wanted = [at_sync, at_sync, draw.choice([0, 0.03, 0.1, 0.4]), draw.choice([0, 0, 0.01])]
+        most = _MOST_WALK_SWITCHES if spread < _BY_SITE else _MOST_WALK_SITES
+        chances = [min(chance, most / count) for chance, count in zip(wanted, counts, strict=True)]
         expiry_chance = draw.choice([0, 0.02, 0.1, 0.3])
     return {
         "seed": draw.getrandbits(63),
         "by_priority": by_priority,
         "chances": chances,
-        "favours_first": favours_first,
+        "spread": spread,
         "expiry_chance": expiry_chance,
     }

@@ -25,7 +25,7 @@ _ENDLESS_FACTOR, _LEAST_REPETITION_LIMIT = 20, 400_000
 _LEAST_TIME_LIMIT_S = 10.0
 _SHRINK_FOR_S = 6.0
 _STALL_AFTER_S = 0.5  # For a hang of which the scheduler is certain.
-_UNSURE_STALL_AFTER_S, _FIRST_RUN_STALL_AFTER_S = 3.0, 8.0
+_UNSURE_STALL_AFTER_S, _FIRST_RUN_STALL_AFTER_S = 2.0, 8.0
 # Many programs guard a wait with a long timeout and raise. If they then hang, the exception is the thing to report.
 _GUARD_TIMEOUT_MS = 2000
 _MOST_FAILURES = 5
@@ -231,7 +231,7 @@ class Search:
         if run.is_certain or (run.end == "endless" and self._longest and not run.could_wake):
             stall_after = _STALL_AFTER_S
         elif self._longest:
-            stall_after = max(_UNSURE_STALL_AFTER_S, 2 * self._longest.seconds * bool(run.could_wake))
+            stall_after = max(_UNSURE_STALL_AFTER_S, 2 * self._usual.seconds * ("peers" in run.could_wake))
         else:
             stall_after = _FIRST_RUN_STALL_AFTER_S if run.could_wake else _UNSURE_STALL_AFTER_S
         plan = replace(plan, time_limit=plan.time_limit if run.end == "late" else 0)

@@ -17,10 +17,13 @@ _TAKEN = re.compile(r"^with ([\w., \[\]]+?)(?: as \w+)?:|([\w.]+)\.acquire\(")
 
 def told(run: Run) -> list[Switch]:
     names = dict(run.names)
-    return [
-        replace(switch, site=switch.site and switch.site.quoted(), text=_sentence(switch, facts, names))
-        for switch, facts in zip(run.made(), run.switches, strict=True)
-    ]
+    switches, said = [], set()
+    for switch, facts in zip(run.made(), run.switches, strict=True):
+        text = _sentence(switch, facts, names)
+        quoted = switch.site and switch.site.quoted()
+        switches.append(replace(switch, site=quoted, text=f"Again: {text}" if text in said else text))
+        said.add(text)
+    return switches
 
 
 def _sentence(switch: Switch, facts: dict[str, Any], names: dict[str, str]) -> str:
@@ -33,15 +36,15 @@ def _sentence(switch: Switch, facts: dict[str, Any], names: dict[str, str]) -> s
     other = _at(site_in(facts["other_site"]))
 
     if switch.expired:
-        expiry = f"{names[switch.expired]}'s timeout expired{other}"
-        if switch.site is None:
+        expiry = f"{names[switch.expired]}'s {'sleep ended' if facts['was_sleep'] else 'timeout expired'}{other}"
+        if switch.moment == "end":
             expiry += f" as {thread} ended"
         elif switch.expired != switch.thread:
             state = f"held {held}" if held else "waited" if switch.moment == "wait" else "was"
             expiry += f" while {thread} {state}{where}"
         return f"{expiry}." if switch.to == switch.expired else f"{expiry}, but {to} ran first."
     goes_on = f"{to} went on{other.replace(' at ', ' from ', 1)}" if other else f"{to} began"
-    if switch.site is None:
+    if switch.moment == "end":
         return f"When {thread} ended, {goes_on}."
     if switch.moment in ("wait", "native"):
         return f"While {thread} waited{where}{holding}, {goes_on}."
