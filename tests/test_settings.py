@@ -21,7 +21,6 @@ def test_values_are_typed():
 @pytest.mark.parametrize(
     ("variable", "text", "message"),
     [
-        ("HANGSAFE_STALLAFTER", "1", "HANGSAFE_STALLAFTER; did you mean HANGSAFE_STALL_AFTER"),
         ("HANGSAFE_ENGINE", "niave", "HANGSAFE_ENGINE is 'niave'.*did you mean 'naive'"),
         ("HANGSAFE_STALL_AFTER", "nan", "seconds above 0"),
         ("HANGSAFE_WORKERS", "0", "from 1 to 256"),

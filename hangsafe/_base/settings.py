@@ -191,7 +191,7 @@ def load(environ: Mapping[str, str]) -> Settings:
     for variable, field in fields.items():
         if environ.get(variable, "").strip():
             values[field] = parse(field, environ[variable], variable)
-    for warning in unknown_variables(environ):
+    for warning in () if values["watcher"] else unknown_variables(environ):  # else `hangsafe run` has said it
         say_once(warning)
     return Settings(values)
 

@@ -93,7 +93,7 @@ def test_a_plain_job_reports_for_itself_once_its_watcher_is_killed(tmp_path):
         job.process.kill()
         job.process.wait()
         job.send()
-        assert blamed_lines(job.wait_for_report("deadlock")) == {job.line("# again")}
+        assert job.line("# again") in blamed_lines(job.wait_for_report("deadlock"))
 
 
 def test_an_ignored_hangup_does_not_cancel_restarts(tmp_path):

@@ -65,6 +65,7 @@ def test_a_sleep_is_not_said_to_be_a_single_one():
     assert (report.cause.kind, report.summary) == ("long-sleep", "MainThread has been sleeping at train.py:7 for 31 s.")
 
 
+@pytest.mark.parametrize(("consumers", "roots"), [([3], [1, 2, 3, 4]), ([], [2])])
 def test_a_join_of_a_queue_gets_advice_on_task_done(consumers, roots):
     nodes = [waiting(1, "MainThread", [2], 20, "queue"), guessed(2, "queue-tasks", "", consumers)]
     report = told([*nodes, waiting(3, "eat", [4], 8, "queue"), guessed(4, "queue", "work", [1])], roots)

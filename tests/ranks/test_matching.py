@@ -2,10 +2,12 @@
 
 import pytest
 
-from benchmarks.many_ranks import Rank, hung_job, judge, merge
+from benchmarks.many_ranks import NOW_NS, Rank, hung_job, judge, merge
 from hangsafe import _native
+from hangsafe._diagnosis.facts import Look, Recording
 from hangsafe._diagnosis.ranks.telling import ranks_text
 from hangsafe._diagnosis.text import brief
+from hangsafe_watchdog.judge.policy import Policy
 
 
 def job(size=2, **options):
@@ -182,8 +184,10 @@ def test_a_later_gpu_sync_is_tied_to_the_collective_that_holds_it_up():
     ranks[0].call("all_reduce", 10, device=True)
     ranks[0].wait(ranks[0].add("gpu", "cuStreamSynchronize", "", 14))
     ranks[1].wait(ranks[1].add("queue", "batches", "", 17))
-    assert outcome(ranks) == ("stalled", "rank-stuck", {17})
-    assert "all_reduce #1 (float32 [8]) at train.py:10 (blocked at train.py:14)" in summary(ranks)
+    recordings = tuple(Recording(rank.pid, rank.pid, tuple(rank.nodes)) for rank in ranks)
+    report = judge(Policy(3, 3).judge(Look(NOW_NS, 0, 0, (), (), recordings=recordings)).graph)
+    assert (report.verdict, report.cause.kind, report.cause.sites[0].line) == ("stalled", "rank-stuck", 17)
+    assert "all_reduce #1 (float32 [8]) at train.py:10 (blocked at train.py:14)" in report.summary
 
 
 def test_everyone_inside_points_at_the_network_unless_one_is_stopped():

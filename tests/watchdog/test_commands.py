@@ -92,7 +92,8 @@ def test_the_pytest_plugin(tmp_path, options):
     command = [sys.executable, "-m", "pytest", *plugins, f"--timeout={3 if options else 0.2}", *options, "job.py"]
     job = run(tmp_path, source, command=command, env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
     assert job.returncode == 1
-    assert ("hangsafe: DEADLOCK" in job.stdout and "taker" in job.stdout) == bool(options), job.stdout
+    verdict = "DEADLOCK" if len(options) > 1 else "STALLED"  # an alarm is about to end the main thread's wait
+    assert (f"hangsafe: {verdict}" in job.stdout and "taker" in job.stdout) == bool(options), job.stdout
 
 
 def test_pytest_timeouts_own_alarm_does_not_excuse_a_wait(tmp_path):
