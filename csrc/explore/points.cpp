@@ -79,9 +79,13 @@ bool finds_import(int skipped) {
   return found.code && code_of(found.code).starts_import;
 }
 
+// After a signal it takes the GIL once: in Python 3.11 a traced thread spins while a signal is pending for the main
+// one, until the GIL changes hands.
 void await_turn() {
-  const bindings::WithoutGil released;
-  scheduler().await_turn(*me);
+  for (bool has_turn = false; !has_turn;) {
+    const bindings::WithoutGil released;
+    has_turn = scheduler().await_turn(*me);
+  }
 }
 
 void pass(Place place, Moment moment, bool takes_lock = false) {
@@ -202,7 +206,7 @@ std::optional<bool> block_without_gil(Condition condition, std::optional<double>
   if (!me || !scheduler().is_in_control() || me->in_debugger) return std::nullopt;
   if (timeout) condition.deadline = deadline_after(*timeout);
   scheduler().block(*me, me->place, std::move(condition));
-  scheduler().await_turn(*me);
+  while (!scheduler().await_turn(*me)) continue;
   return !me->expired;
 }
 

@@ -1,4 +1,4 @@
-// What one run did, for hangsafe_watchdog/explore/runs.py to read.
+// What one run did, for hangsafe_watchdog/explore/plans.py to read.
 #pragma once
 
 #include <array>

@@ -174,7 +174,7 @@ void Scheduler::come_back(Thread& me) {
   waited_ = 0;
 }
 
-void Scheduler::await_turn(Thread& me) {
+bool Scheduler::await_turn(Thread& me) {
   Lock lock(mutex_);
   decide();
   if (!running_) rouse_monitor();
@@ -183,8 +183,11 @@ void Scheduler::await_turn(Thread& me) {
     lock.unlock();
     const bool interrupted = !sleep_on(me.bell, was, kNever);
     lock.lock();
-    if (interrupted && me.state == State::blocked) wake(me, false);  // So that Python can run the signal's handler.
+    if (!interrupted) continue;
+    if (me.state == State::blocked) wake(me, false);  // So that Python can run the signal's handler.
+    return false;
   }
+  return true;
 }
 
 void Scheduler::open_decision(Thread& from, Site site, uint32_t visit) {

@@ -43,7 +43,7 @@ class Scheduler {
   bool pass(Thread& me, Place place, Moment moment, bool takes_lock);
   void block(Thread& me, Place place, Condition condition);
   void come_back(Thread& me);
-  void await_turn(Thread& me);
+  bool await_turn(Thread& me);  // False if a signal came first. It must then be called again.
 
   void notify(const void* key);
   void note_taken(Thread& me, const void* lock, Place place);

@@ -42,6 +42,8 @@ def install() -> None:
     files.install()
     when_imported("queue", _install_queue)
     when_imported("multiprocessing.synchronize", _install_semaphores)
+    # A loop that stops between two of its turns drops what another thread has just handed it.
+    when_imported("asyncio.events", lambda events: scheduler.intercept(events._set_running_loop, then_switch))
     when_imported("datetime", lambda module: scheduler.intercept(module.datetime.now, _now))
     when_imported("hangsafe._native", lambda native: native.set_sleep_hook(scheduler.SLEEP_HOOK))
     when_imported("threading", lambda module: _hash_by_age(module.Thread))

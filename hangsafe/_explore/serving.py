@@ -1,6 +1,7 @@
 """Forks a fresh copy of the interpreter for each run, so that start-up and heavy imports are paid for once.
 
-Each byte that comes on the socket asks for a run. The answers are two lines: its pid, and then its exit code.
+It writes a line to the socket when it is ready, and then answers bytes. `r` asks for a run, and gets two lines: the
+pid, and then the exit code. `i` has it import modules ahead, and gets 1 if that leaves runs independent of one another.
 """
 
 from __future__ import annotations
@@ -14,16 +15,26 @@ import time
 
 from hangsafe._explore import _scheduler as scheduler
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
 _TIDY_WITHIN_S = 0.5
 
+_inherited: list[str] = []  # The modules that every run starts with.
 
-def serve(socket: int, preload: list[str]) -> None:
-    """Returns only in a child. The first line sent says whether the runs would be independent of one another."""
+
+def serve(socket: int, modules: Callable[[], list[str]]) -> None:
+    """Returns only in a child."""
     scheduler.die_with_parent()
     scheduler.adopt_orphans()
-    os.write(socket, b"%d\n" % _import_harmlessly(preload))
-    gc.freeze()  # A child's collections would otherwise copy every page.
-    while os.read(socket, 1):
+    _freeze()
+    os.write(socket, b"1\n")
+    while request := os.read(socket, 1):
+        if request == b"i":
+            os.write(socket, b"%d\n" % _import_harmlessly(modules()))
+            _freeze()
+            continue
         sys.stdout.flush()
         if not (pid := os.fork()):
             os.close(socket)
@@ -38,6 +49,19 @@ def serve(socket: int, preload: list[str]) -> None:
     os._exit(0)
 
 
+def _freeze() -> None:
+    _inherited[:] = sys.modules.keys() - {"__main__", "builtins", "sys"}
+    immortal: list[object] = [sys.modules[name] for name in _inherited]
+    immortal.append(immortal)  # A frozen cycle is never freed.
+    gc.freeze()  # A child's collections would otherwise copy every page.
+
+
+def spare_inherited_modules() -> None:
+    """For the end of a run. The interpreter clears each module that it still lists, which costs more than most runs."""
+    for name in _inherited:
+        sys.modules.pop(name, None)
+
+
 def _import_harmlessly(modules: list[str]) -> bool:
     """False if that started a thread, which a child would lack, or opened a file, which all children would share."""
     before = _thread._count(), len(os.listdir("/proc/self/fd"))
@@ -48,7 +72,7 @@ def _import_harmlessly(modules: list[str]) -> bool:
             continue  # It needs something that the program does first, and is imported then.
     threading = sys.modules.get("threading")
     is_alone = threading is None or threading.active_count() == 1
-    return not modules or (is_alone and before == (_thread._count(), len(os.listdir("/proc/self/fd"))))
+    return is_alone and before == (_thread._count(), len(os.listdir("/proc/self/fd")))
 
 
 def _end_group(group: int) -> None:

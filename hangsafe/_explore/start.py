@@ -1,6 +1,6 @@
 """Takes the command's instructions, and begins a run, or serves many by forking.
 
-The folder holds `setup`, which is read once, and `plan`, which is read for each run. Both are marshalled.
+The folder holds `setup`, the `modules` to import ahead, and each run's `plan`. All are marshalled.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ def begin() -> None:
     """If this process is to serve runs, this returns once in each of its children."""
     setup = _load("setup")
     if setup["socket"] is not None:
-        serving.serve(setup["socket"], setup["preload"])
+        serving.serve(setup["socket"], lambda: _load("modules"))
     plan = _load("plan")
     owners = Owners(plan["near_files"])
     if plan["surveys"]:
@@ -58,6 +58,7 @@ def _finish(*args: object) -> object:
     if scheduler.is_controlled():
         survey.end()
         scheduler.finish()
+        serving.spare_inherited_modules()
     return NotImplemented
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from hangsafe._diagnosis.masking import Mask
 from hangsafe._diagnosis.report import Report
+from hangsafe._diagnosis.rule import IF_EXPECTED
 from hangsafe._diagnosis.schedule import VERSION, Schedule, Switch
 from hangsafe._diagnosis.sites import Site
 
@@ -45,10 +46,10 @@ def with_schedule(report: Report, program: Program, plan: Plan, run: Run, stall_
         {file: checksum for file in sorted(files) if (checksum := _checksum(file)) is not None},
     )
     notes = [_WHY[run.end]] if run.end in _WHY and report.verdict != "deadlock" and not run.could_wake else []
+    hint = report.cause.hint.removesuffix(IF_EXPECTED) if notes else report.cause.hint
     if run.end == "endless" and report.verdict not in ("deadlock", "stalled"):
-        # The watcher sees only a busy program. That it finishes under other schedules is known here alone.
-        report = replace(report, cause=replace(report.cause, hint=_ENDLESS_HINT))
-    return replace(report, schedule=schedule, notes=[*notes, *report.notes])
+        hint = _ENDLESS_HINT  # The watcher sees only a busy program. That other schedules finish is known here alone.
+    return replace(report, cause=replace(report.cause, hint=hint), schedule=schedule, notes=[*notes, *report.notes])
 
 
 def schedule_of(report: Report, path: Path) -> Schedule:

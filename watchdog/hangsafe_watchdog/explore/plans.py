@@ -31,14 +31,16 @@ class Program:
 
     def prepare(self, folder: Path, **setup: Any) -> dict[str, str]:
         """Writes what hangsafe/_explore/start.py reads, and gives the environment that leads it there."""
-        setup = {"socket": None, "preload": [], "streams": {}, "begins_at_test": self.begins_at_test, **setup}
+        setup = {"socket": None, "streams": {}, "begins_at_test": self.begins_at_test, **setup}
         (folder / "setup").write_bytes(marshal.dumps(setup))
-        variables = {name: text for name, text in os.environ.items() if name not in _NOT_PASSED_ON}
+        variables = _UNLESS_SET | {name: text for name, text in os.environ.items() if name not in _NOT_PASSED_ON}
         path = os.pathsep.join(filter(None, [BOOT, variables.get("PYTHONPATH")]))
         variables |= {FOLDER_VARIABLE: str(folder), "PYTHONPATH": path, "PYTHONHASHSEED": self.hash_seed}
         return variables | ({"PYTEST_DEBUG_TEMPROOT": str(folder)} if self.begins_at_test else {})
 
 
+# Idle OpenMP and OpenBLAS threads spin, which takes the cores from other runs and looks like work to the scheduler.
+_UNLESS_SET = {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_THREAD_TIMEOUT": "4"}
 _NOT_PASSED_ON = ("HANGSAFE_WATCH", "HANGSAFE_LISTEN", "HANGSAFE_ON_REPORT", "HANGSAFE_RESTARTS", "PYTEST_CURRENT_TEST")
 
 

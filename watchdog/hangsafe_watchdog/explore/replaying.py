@@ -8,7 +8,7 @@ import time
 from hangsafe._diagnosis.schedule import Schedule
 
 from ..repro.trial import Outcome
-from .findings import replay_of, strayed
+from .findings import replay_of, strayed, with_schedule
 from .watched import Watch, Watched, watch
 
 
@@ -28,4 +28,5 @@ def as_trial(schedule: Schedule, timeout: float, cancelled: threading.Event) -> 
     with watch(program, plan, schedule.stall_after, timeout=timeout) as watching:
         seen = outcome_of(watching, schedule, cancelled)
     words += strayed(plan.switches, seen.run) if seen.run else []
-    return Outcome(seen.report, seen.exit_code, time.monotonic() - began, "\n".join([*words, seen.output]))
+    report = seen.report and seen.run and with_schedule(seen.report, program, plan, seen.run, schedule.stall_after)
+    return Outcome(report, seen.exit_code, time.monotonic() - began, "\n".join([*words, seen.output]))

@@ -14,7 +14,6 @@ import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -41,9 +40,10 @@ class Until:
 class Runner:
     """Its process ends with the thread that made it, if `close` has not ended it before."""
 
-    def __init__(self, program: Program, preload: Sequence[str] = ()) -> None:
+    def __init__(self, program: Program) -> None:
         self._program = program
-        self._is_independent: bool | None = None
+        self._is_ready = False
+        self._unread = 1  # Lines that answer no run.
         self._received = b""
         with contextlib.ExitStack() as stack:
             self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hangsafe-explore-")))
@@ -55,7 +55,7 @@ class Runner:
             # A program that uses hangsafe would report its own deadlocks, unless a watcher holds this.
             watcher = stack.enter_context((self._folder / "watcher").open("w"))
             fcntl.flock(watcher, fcntl.LOCK_EX)
-            variables = program.prepare(self._folder, socket=theirs.fileno(), preload=list(preload))
+            variables = program.prepare(self._folder, socket=theirs.fileno())
             variables |= {"HANGSAFE_WATCHER": watcher.name, "HANGSAFE_JOURNAL_DIR": self._journals}
             self._process = self._start(variables | {"HANGSAFE_ON_HANG": "report"}, theirs.fileno())
             theirs.close()
@@ -84,14 +84,23 @@ class Runner:
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
 
-    def is_independent(self, until: Until) -> bool:
-        """Whether the modules that it imported ahead left its runs independent of one another."""
-        if self._is_independent is None:
-            self._is_independent = bool(self._receive(until))
-        return self._is_independent
+    def import_ahead(self, modules: list[str]) -> None:
+        """Does not wait, so that several runners can import at once."""
+        (self._folder / "modules").write_bytes(marshal.dumps(modules))
+        with contextlib.suppress(BrokenPipeError):  # The next read says why.
+            self._socket.sendall(b"i")
+        self._unread += 1
+
+    def await_ready(self, until: Until) -> bool:
+        """False if what it has just imported ahead would tie its runs to one another."""
+        is_independent = True
+        while self._unread:
+            is_independent = bool(self._receive(until))
+            self._is_ready, self._unread = True, self._unread - 1
+        return is_independent
 
     def run(self, plan: Plan, until: Until) -> Run:
-        self.is_independent(until)
+        self.await_ready(until)
         until.check()
         plan.write(self._folder)
         self._output.truncate(0)
@@ -133,7 +142,7 @@ class Runner:
     def _why_it_ended(self) -> str:
         last_line = end_of_output(self._folder / "output").rpartition("\n")[2]
         said = f" It said: {last_line}" if last_line else ""
-        if self._is_independent is not None:
+        if self._is_ready:
             return f"the process that starts the runs has ended.{said}"
         return (
             f"{self._program.command[0]} ended without coming under the scheduler. The command must start a Python "

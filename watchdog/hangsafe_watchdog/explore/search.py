@@ -23,6 +23,7 @@ from .watched import watch
 # A run is endless once it has repeated itself this many times as long as any that finished, and at least so long.
 _ENDLESS_FACTOR, _LEAST_REPETITION_LIMIT = 20, 400_000
 _LEAST_TIME_LIMIT_S = 10.0
+_COLLECT_WITHIN_S = 600.0
 _SHRINK_FOR_S = 6.0
 _STALL_AFTER_S = 0.5  # For a hang of which the scheduler is certain.
 _UNSURE_STALL_AFTER_S, _FIRST_RUN_STALL_AFTER_S = 2.0, 8.0
@@ -66,6 +67,7 @@ class Search:
     ) -> None:
         self.result = Result()
         self._program, self._jobs, self._progress = program, jobs, progress
+        self._seconds = seconds
         self._began, self._until = time.monotonic(), Until(seconds)
         self._seeds: Iterator[int] = itertools.count(seed) if runs is None else iter(range(seed, seed + runs))
         self._plan = Plan()  # Of the default schedule, with the present limits.
@@ -73,6 +75,8 @@ class Search:
         self._longest: Run | None = None  # The most repetition and time of the runs that finished unhurried.
         self._least_limit = _LEAST_REPETITION_LIMIT
         self._preload: list[str] = []
+        self._runners: list[Runner] = []
+        self._spare: Runner | None = None
         self._lock = threading.Lock()
 
     def run(self) -> Result:
@@ -85,10 +89,12 @@ class Search:
         return self.result
 
     def _search(self) -> None:
-        self._bare = self._runner([])
-        self._runners = [self._bare]
-        self._usual = self._bare.run(replace(self._plan, surveys=True), self._until)
-        survey = self._bare.survey() or {"modules": [], "shares": "did not finish its first run"}
+        self._runners = [first := self._runner()]
+        if self._program.begins_at_test:  # Collecting is no part of a test's time.
+            first.await_ready(Until(_COLLECT_WITHIN_S))
+            self._began, self._until = time.monotonic(), Until(self._seconds)
+        self._usual = first.run(replace(self._plan, surveys=True), self._until)
+        survey = first.survey() or {"modules": [], "shares": "did not finish its first run"}
         if self._is_suspect(self._plan, self._usual) and self._examine(self._plan, self._usual):
             return
         if self._usual.end in ("finished", "crashed") and len(self._usual.names) < 2 and not self._usual.outsiders:
@@ -102,17 +108,25 @@ class Search:
             if self._examine(*suspect):
                 return
 
-    def _runner(self, preload: list[str]) -> Runner:
-        return self._stack.enter_context(contextlib.closing(Runner(self._program, preload)))
+    def _runner(self) -> Runner:
+        return self._stack.enter_context(contextlib.closing(Runner(self._program)))
+
+    def _alone(self, plan: Plan) -> Run:
+        """A run with nothing imported ahead."""
+        if self._preload and not self._spare:
+            self._spare = self._runner()
+        return (self._spare or self._runners[0]).run(plan, self._until)
 
     def _use_runners(self, preload: list[str]) -> None:
         """Imports ahead only if the default schedule's run comes to the same end with that as without."""
-        for runner in set(self._runners) - {self._bare}:
-            runner.close()
+        while self._preload and self._runners:
+            self._runners.pop().close()
         self._preload = preload
-        self._runners = [self._runner(preload) for _ in range(self.result.jobs)]
+        self._runners += [self._runner() for _ in range(self.result.jobs - len(self._runners))]
+        for runner in self._runners if preload else []:
+            runner.import_ahead(preload)
         first = self._runners[0]
-        usual = first.run(self._plan, self._until) if first.is_independent(self._until) else None
+        usual = first.run(self._plan, self._until) if first.await_ready(self._until) else None
         if preload and (not usual or (usual.end, usual.failure) != (self._usual.end, self._usual.failure)):
             self._use_runners([])
         elif usual:
@@ -200,12 +214,12 @@ class Search:
             self._least_limit = 4 * plan.repetition_limit if run.end == "endless" else self._least_limit
             limit = max(self._least_limit, plan.repetition_limit)
             self._plan = replace(self._plan, repetition_limit=limit, patience=4 * plan.patience, time_limit=0)
-        elif self._preload and not self._bare.run(found, self._until).gave_up:
+        elif self._preload and not self._alone(found).gave_up:
             self._use_runners([])
         return False
 
     def _examine_failure(self, plan: Plan, run: Run) -> None:
-        if plan.strategy and not self._bare.run(plan.following(run.made()), self._until).failure:
+        if plan.strategy and not self._alone(plan.following(run.made())).failure:
             # It may come from what the runs share, so from here on they share less.
             if self.result.jobs > 1 and not self._jobs:
                 self.result.jobs, self.result.one_at_a_time_because = 1, "failed beside another run, but not alone"
