@@ -28,5 +28,7 @@ def as_trial(schedule: Schedule, timeout: float, cancelled: threading.Event) -> 
     with watch(program, plan, schedule.stall_after, timeout=timeout) as watching:
         seen = outcome_of(watching, schedule, cancelled)
     words += strayed(plan.switches, seen.run) if seen.run else []
-    report = seen.report and seen.run and with_schedule(seen.report, program, plan, seen.run, schedule.stall_after)
+    report = seen.report
+    if report and seen.run:
+        report = with_schedule(report, program, plan, seen.run, schedule.stall_after)
     return Outcome(report, seen.exit_code, time.monotonic() - began, "\n".join([*words, seen.output]))
