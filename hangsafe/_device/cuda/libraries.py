@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import importlib.util
+import os
 import sys
 import threading
 from functools import cache
@@ -73,8 +74,11 @@ def load(name: str) -> ctypes.CDLL:
 
 @cache
 def cudnn() -> Any:
-    # The frontend opens both by their bare names, which works once they are loaded.
-    load("cudart")
+    # The frontend opens both by their bare names, which works once they are loaded. Left to itself, it takes any
+    # libcudart.so.12 of the system's before the CUDA 13 runtime that cuDNN was built for.
+    version = ctypes.c_int()
+    load("cudart").cudaRuntimeGetVersion(ctypes.byref(version))
+    os.environ.setdefault("CUDNN_FRONTEND_CUDART_LIB_NAME", f"libcudart.so.{version.value // 1000}")
     load("cudnn")
     return import_frontend()
 
