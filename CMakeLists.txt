@@ -12,12 +12,43 @@ find_package(pybind11 CONFIG REQUIRED)
 file(GLOB core CONFIGURE_DEPENDS csrc/journal/*.cpp csrc/graph/*.cpp csrc/watchdog/*.cpp csrc/engine/*.cpp)
 file(GLOB bindings CONFIGURE_DEPENDS csrc/bindings/*.cpp)
 file(GLOB agent CONFIGURE_DEPENDS csrc/agent/*.cpp)
+file(GLOB recorder CONFIGURE_DEPENDS csrc/recorder/*.cpp)
+file(GLOB journal CONFIGURE_DEPENDS csrc/journal/*.cpp)
+
+# The CUDA recorder is part of the module, and of a library for programs without it.
+add_library(recorder OBJECT ${recorder})
+add_library(hangsafe_recorder MODULE ${journal} csrc/recorder/standalone/host.cpp)
+target_link_libraries(hangsafe_recorder PRIVATE recorder Threads::Threads ${CMAKE_DL_LIBS})
+target_link_options(hangsafe_recorder PRIVATE LINKER:--gc-sections
+                    LINKER:--version-script=${CMAKE_SOURCE_DIR}/csrc/recorder/standalone/exports.map)
+# Loading the system's C++ library into a program could shadow a newer one that it brings itself.
+include(CheckLinkerFlag)
+check_linker_flag(CXX -static-libstdc++ HAS_STATIC_LIBSTDCXX)
+if(HAS_STATIC_LIBSTDCXX)
+  target_link_options(hangsafe_recorder PRIVATE -static-libstdc++)
+endif()
+
+# A job finds this one as libcuda.so.1, and through it the real driver under the name of the empty library.
+add_library(hangsafe_driver SHARED csrc/recorder/front/driver_name.cpp)
+add_library(hangsafe_front MODULE csrc/recorder/front/front.cpp)
+target_compile_definitions(hangsafe_front PRIVATE HANGSAFE_DRIVER="$<TARGET_FILE_NAME:hangsafe_driver>"
+                                                  HANGSAFE_STANDALONE="$<TARGET_FILE_NAME:hangsafe_recorder>")
+target_compile_options(hangsafe_front PRIVATE -fno-exceptions)
+target_link_libraries(hangsafe_front PRIVATE -Wl,--no-as-needed hangsafe_driver -Wl,--as-needed ${CMAKE_DL_LIBS})
+target_link_options(hangsafe_front PRIVATE LINKER:-soname,libcuda.so.1 LINKER:-z,nodelete)
+
+foreach(target recorder hangsafe_recorder hangsafe_front)
+  set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden UNITY_BUILD ON
+                                             UNITY_BUILD_BATCH_SIZE 0 SKIP_BUILD_RPATH ON)
+  target_include_directories(${target} PRIVATE csrc)
+  target_compile_options(${target} PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
+endforeach()
 
 # NO_EXTRAS keeps the symbols, which name the frames of native stacks in reports.
 pybind11_add_module(_native NO_EXTRAS ${core} ${bindings} ${agent})
 target_include_directories(_native PRIVATE csrc)
 target_compile_options(_native PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
-target_link_libraries(_native PRIVATE Threads::Threads)
+target_link_libraries(_native PRIVATE recorder Threads::Threads)
 
 # Parsing headers is most of the build, so each group is compiled as one unit.
 set_target_properties(_native PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
@@ -25,7 +56,7 @@ set_source_files_properties(${core} PROPERTIES UNITY_GROUP core)
 set_source_files_properties(${bindings} PROPERTIES UNITY_GROUP bindings)
 set_source_files_properties(${agent} PROPERTIES UNITY_GROUP agent)
 
-install(TARGETS _native LIBRARY DESTINATION hangsafe)
+install(TARGETS _native hangsafe_front hangsafe_recorder LIBRARY DESTINATION hangsafe)
 
 # A module of its own, so that only `hangsafe explore` and `replay` load it.
 file(GLOB explore CONFIGURE_DEPENDS csrc/explore/*.cpp)

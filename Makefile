@@ -11,7 +11,7 @@ WORKERS ?= $(shell cores=$$(nproc); echo $$((cores < 4 ? 2 * cores : 8)))
 
 comma := ,
 NATIVE := CMakeLists.txt $(shell find csrc -type f)
-CXX_FILES = $(shell find csrc tests/native -name '*.h' -o -name '*.cc' -o -name '*.cpp' -o -name '*.hpp')
+CXX_FILES = $(shell find csrc tests/native tests/recorder -name '*.h' -o -name '*.cc' -o -name '*.cpp' -o -name '*.hpp')
 DEMO_STAMP := .venv/installed-$(or $(CUDA),cpu)
 # The tests' PyTorch is built for CUDA 13, and cannot share an environment with the cuda12 extra.
 TEST_CUDA := $(filter cuda13,$(CUDA))

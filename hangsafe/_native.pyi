@@ -300,6 +300,15 @@ class DriverWait:
 def driver_wait(name: str, /) -> DriverWait:
     """A wait of kind "driver" on what every busy stream has been given so far."""
 
+def leave_stream(handle: int) -> None:
+    """Keep the CUDA recorder, if there is one, from recording a stream that has just been made."""
+
+def claim_nccl_calls(node: Node | None) -> None:
+    """The NCCL calls that this thread makes from now on are this collective's, and are not counted by themselves."""
+
+def records_nccl() -> bool:
+    """Whether NCCL has loaded the recorder."""
+
 def launch_kernel(entry_point: int, config: bytes, function: int, parameters: bytes, op: str | None, /) -> int:
     """Call cuLaunchKernelEx, which is at `entry_point`, without the GIL, and return its status.
 

@@ -94,16 +94,6 @@ int os_id_of(const Memory& memory, const PyThreadState* state) {
   return offset < 2048 && descriptor ? memory.get(at<int>(descriptor, offset)) : 0;
 }
 
-void append_utf8(std::string& text, uint32_t point) {
-  if (point < 0x80) {
-    text += point ? static_cast<char>(point) : '?';
-    return;
-  }
-  const int more = point < 0x800 ? 1 : point < 0x10000 ? 2 : 3;
-  text += static_cast<char>(0xff80 >> more | point >> 6 * more);
-  for (int i = more - 1; i >= 0; --i) text += static_cast<char>(0x80 | (point >> 6 * i & 0x3f));
-}
-
 std::string read_str(const Memory& memory, const PyObject* object) {
   const auto head = memory.get(reinterpret_cast<const PyASCIIObject*>(object));
   const size_t width = head.state.kind;
@@ -255,6 +245,16 @@ class CPython final : public watchdog::Interpreter {
 };
 
 }  // namespace
+
+void append_utf8(std::string& text, uint32_t point) {
+  if (point < 0x80) {
+    text += point ? static_cast<char>(point) : '?';
+    return;
+  }
+  const int more = point < 0x800 ? 1 : point < 0x10000 ? 2 : 3;
+  text += static_cast<char>(0xff80 >> more | point >> 6 * more);
+  for (int i = more - 1; i >= 0; --i) text += static_cast<char>(0x80 | (point >> 6 * i & 0x3f));
+}
 
 const watchdog::Interpreter* this_interpreter() {
   static const auto* interpreter = new CPython;

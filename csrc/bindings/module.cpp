@@ -145,6 +145,7 @@ PYBIND11_MODULE(_native, module) {
   bind_streams(module);
   bind_driver_wait(module);
   bind_launch(module);
+  bind_recorder(module);
   bind_watching(module);
   bind_engine(module);
   bind_agent(module);

@@ -69,6 +69,8 @@ void check_signals();
 std::string to_utf8(const py::str& text);
 py::str to_str(std::string_view text);
 
+void append_utf8(std::string& text, uint32_t point);
+
 // Both start the runtime if need be.
 journal::Journal& the_journal();
 journal::Thread& this_thread();
@@ -83,6 +85,11 @@ const watchdog::Interpreter* this_interpreter();
 
 // The id of the GIL's node in the current journal.
 journal::Id gil_id();
+
+// Whose a file of code is, and whether the frames beyond this function are a forked child's parent's. No GIL is needed.
+enum class Owner { hangsafe, standard_library, package, user };
+Owner owner_of(const std::string& file);
+bool starts_child(const std::string& file, const std::string& function);
 
 // The user's line, entered in the journal.
 journal::Site here();
@@ -100,6 +107,7 @@ void bind_recording(py::module_& module);
 void bind_streams(py::module_& module);
 void bind_driver_wait(py::module_& module);
 void bind_launch(py::module_& module);
+void bind_recorder(py::module_& module);
 void bind_watching(py::module_& module);
 void bind_engine(py::module_& module);
 void bind_agent(py::module_& module);

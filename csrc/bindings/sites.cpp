@@ -14,12 +14,10 @@ using journal::Site;
 constexpr size_t kMostCodes = 1 << 15;
 constexpr size_t kMostSites = 1 << 18;
 
-enum class Owner { hangsafe, standard_library, package, user };
-
 struct Code {
   py::object alive;  // So that its address is not reused.
   Owner owner;
-  bool starts_child;  // In a forked child, the frames beyond this one are its parent's.
+  bool starts_child;
   uint32_t file;
   uint32_t function;
   std::unordered_map<uint64_t, Site> sites;  // By name and instruction.
@@ -47,7 +45,7 @@ std::string directory_of(const char* module) {
 // below keeps a reference into a table across such a call.
 class SiteTable {
  public:
-  SiteTable() : own_(directory_of("hangsafe")), standard_(directory_of("os")) {
+  SiteTable() {
     intern_text(py::str(""));
     const uint32_t unknown = intern_text(py::str("<unknown>"));
     places_.assign(2, Place{{0, 0, unknown, unknown}});
@@ -110,12 +108,6 @@ class SiteTable {
     return place_ids_[key] = static_cast<Site>(places_.size() - 1);
   }
 
-  Owner owner_of(const std::string& file) const {
-    if (file.starts_with(own_)) return Owner::hangsafe;
-    if (file.find("/site-packages/") != file.npos || file.find("/dist-packages/") != file.npos) return Owner::package;
-    return file.starts_with(standard_) || file.starts_with("<frozen ") ? Owner::standard_library : Owner::user;
-  }
-
   Code& code_of(PyCodeObject* raw) {
     auto& slot = recent_[(reinterpret_cast<uintptr_t>(raw) >> 4) % recent_.size()];
     if (slot.first != raw) {
@@ -134,8 +126,8 @@ class SiteTable {
     const auto file = py::reinterpret_borrow<py::str>(raw->co_filename);
     const auto function = py::reinterpret_borrow<py::str>(raw->co_name);
     const std::string path = to_utf8(file);
-    const bool starts_child = path.ends_with("/multiprocessing/process.py") && to_utf8(function) == "_bootstrap";
-    Code code{object, owner_of(path), starts_child, intern_text(file), intern_text(function), {}};
+    Code code{object, owner_of(path), starts_child(path, to_utf8(function)), intern_text(file), intern_text(function),
+              {}};
     return codes_.try_emplace(raw, std::move(code)).first->second;
   }
 
@@ -156,8 +148,6 @@ class SiteTable {
     return best;
   }
 
-  std::string own_;
-  std::string standard_;
   std::unordered_map<PyCodeObject*, Code> codes_;
   std::array<std::pair<PyCodeObject*, Code*>, 512> recent_{};  // In front of `codes_`.
   py::dict text_ids_;
@@ -167,12 +157,28 @@ class SiteTable {
 };
 
 SiteTable* site_table = nullptr;  // Never freed, as it holds Python objects.
+const std::string *own_directory, *standard_directory;
 
 PyObject* make_label(PyObject*, PyObject* name) {
   return guarded([&] { return PyLong_FromUnsignedLong(label(name)); });
 }
 
 }  // namespace
+
+Owner owner_of(const std::string& file) {
+  if (file.starts_with(*own_directory)) return Owner::hangsafe;
+  // torch.compile writes its code to XY/cXY….py, named by a hash of 51 letters, wherever its cache is.
+  const size_t name = file.rfind('/') + 1;
+  if (file.size() - name == 55 && name >= 3 && file.compare(name - 3, 2, file, name + 1, 2) == 0) return Owner::package;
+  for (const char* part : {"/site-packages/", "/dist-packages/", "<eval_with_key>"}) {
+    if (file.find(part) != file.npos) return Owner::package;
+  }
+  return file.starts_with(*standard_directory) || file.starts_with("<frozen ") ? Owner::standard_library : Owner::user;
+}
+
+bool starts_child(const std::string& file, const std::string& function) {
+  return file.ends_with("/multiprocessing/process.py") && function == "_bootstrap";
+}
 
 Site published(Site site) {
   if (site) site_table->publish(site, the_journal());
@@ -189,6 +195,8 @@ Site label(PyObject* name) {
 }
 
 void bind_sites(py::module_& module) {
+  own_directory = new std::string(directory_of("hangsafe"));
+  standard_directory = new std::string(directory_of("os"));
   site_table = new SiteTable;
   module.def("user_site", [] {
     const journal::SiteEntry entry = site_table->at(site_table->current(0)).entry;

@@ -21,12 +21,16 @@ THRESHOLD(STACK_DUMP_S, 1.0)
 THRESHOLD(QUIET_STALLS, 0.25)
 // A timeout, sleep or alarm that is no longer than this is waited out, since the program may count on it.
 THRESHOLD(PATIENCE_STALLS, 10)
+// The same for the sleep of a native library's own thread. A longer one is taken for the first turn of a health check.
+THRESHOLD(NATIVE_PATIENCE_STALLS, 5)
 // The time that a thread gets to wake after its deadline, and the time by which a timer may follow the wait it is for.
 THRESHOLD(WAKING_S, 1.0)
 // A sleep that is longer than this was not meant to end.
 THRESHOLD(ENDLESS_SLEEP_S, 365 * 86400)
 // A thread that wants the GIL asks for it every 5 ms.
 THRESHOLD(GIL_TRY_S, 0.05)
+// A thread that asks this often whether a stream has finished is doing nothing else.
+THRESHOLD(SPIN_POLLS_PER_S, 5000)
 
 // A death explains a wait that began up to this long after it.
 THRESHOLD(DEATH_EXPLAINS_S, 60)

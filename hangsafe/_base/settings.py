@@ -30,6 +30,8 @@ class Settings:
     tf32: bool
     warnings: bool
     watch: bool
+    record_cuda: bool
+    record_nccl: bool
     cache_dir: str
     journal_dir: str
     stall_after: float
@@ -121,6 +123,8 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     "tf32": _switch,
     "warnings": _switch,
     "watch": _switch,
+    "record_cuda": _switch,
+    "record_nccl": _switch,
     "cache_dir": _path,
     "journal_dir": _path,
     "stall_after": _seconds,
@@ -151,6 +155,8 @@ def _defaults(environ: Mapping[str, str]) -> dict[str, object]:
         "tf32": True,
         "warnings": True,
         "watch": False,
+        "record_cuda": True,
+        "record_nccl": True,
         "cache_dir": os.path.join(cache_home, "hangsafe"),
         "journal_dir": f"/dev/shm/hangsafe-{os.geteuid()}",
         "stall_after": 30.0,

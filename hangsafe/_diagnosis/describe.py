@@ -11,6 +11,7 @@ from .causes import explain, rule_for
 from .chain import chain_for
 from .hang import Hang
 from .report import Job, Report
+from .vocabulary import label
 
 _PYTHON = re.compile(r"python[\d.]*t?")
 
@@ -20,7 +21,10 @@ def describe(hang: Hang, job: Job) -> Report:
     summary, cause = explain(hang)
     chain = (rule_for(hang).chain or chain_for)(hang)
     seconds = round(hang.seconds, 3)
-    return Report(hang.verdict, summary, cause, timestamp(), seconds, job, chain, notes=[*hang.graph.notes])
+    # Nothing is known to wait for these, but a stuck kernel may be why a thread is not woken.
+    aside = [each for each in hang.standing_streams if each not in hang.reached and hang.verdict == "stalled"]
+    notes = [*hang.graph.notes, *(f"{label(each)} {each.facts['doing']}." for each in aside[:2])]
+    return Report(hang.verdict, summary, cause, timestamp(), seconds, job, chain, notes=notes)
 
 
 def timestamp() -> str:

@@ -95,7 +95,8 @@ class ProcessSample:
     start_ticks: int = 0
     rank: tuple[int, int] | None = None  # and the world's size, by its launcher's variables
     reaped_cpu: float = 0.0
-    gpu_changes: int = 0
+    gpu_changes: int = 0  # of the memory that its driver shares with the GPU, which is read only if
+    records_cuda: bool = False  # this is false
     has_timers: bool = False  # from timer_create, of which the kernel does not say when they are due
 
 
@@ -128,6 +129,16 @@ class Timer:
 
 
 @dataclass(frozen=True)
+class BusyStream:
+    """A stream that the CUDA recorder knows to have unfinished work. The numbers are nodes' ids."""
+
+    node: int
+    launcher: int  # the thread that last gave it work
+    poller: int  # one that keeps asking whether it has finished, or 0
+    spins: bool  # that thread asks so often that it does nothing else
+
+
+@dataclass(frozen=True)
 class Recording:
     """One process's journal. Its nodes are `_native.NodeData`, which a policy copies before it changes them."""
 
@@ -143,6 +154,8 @@ class Recording:
     handles_signals: bool = False
     turns: tuple[Turn, ...] = ()
     timers: tuple[Timer, ...] = ()
+    gpu_ops: int | None = None  # how many have finished, if the CUDA recorder follows them
+    streams: tuple[BusyStream, ...] = ()
 
 
 @dataclass(frozen=True)

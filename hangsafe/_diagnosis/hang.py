@@ -11,6 +11,7 @@ from hangsafe import _native
 
 from .graph import Graph, Node
 from .inside import stacks_from
+from .streams import describe_streams
 
 if TYPE_CHECKING:
     from hangsafe._native import Finding, Snapshot
@@ -29,6 +30,7 @@ class Hang:
         self.waiters.sort(key=lambda node: (node.data.get("tid") != node.pid, -self.graph.waited(node)))
         order = {node: number for number, node in enumerate(self.graph.reach(self.waiters[:1]))}
         self.roots.sort(key=lambda node: order.get(node, len(order)))
+        self.standing_streams = describe_streams(self.graph)
         if self.verdict == "slow":
             self.roots.sort(key=lambda node: not node.excuse)
 

@@ -24,7 +24,7 @@ extern "C" __global__ void wait_for_flag(volatile unsigned* flag, double seconds
 
 class Flag:
     def __init__(self):
-        self._kernel = cupy.RawKernel(_SOURCE, "wait_for_flag")
+        self.kernel = cupy.RawKernel(_SOURCE, "wait_for_flag")
         self._memory = cupy.cuda.alloc_pinned_memory(4)
         self.address = self._memory.ptr
         self._word = ctypes.c_uint32.from_address(self.address)
@@ -36,8 +36,11 @@ class Flag:
     def clear(self):
         self._word.value = 0
 
+    def arguments(self, seconds=LIMIT_S):
+        return numpy.uint64(self.address), numpy.float64(seconds)
+
     def launch_waiting_kernel(self, seconds=LIMIT_S):
-        self._kernel((1,), (1,), (numpy.uint64(self.address), numpy.float64(seconds)))
+        self.kernel((1,), (1,), self.arguments(seconds))
 
 
 def setting_up():

@@ -78,3 +78,17 @@ def test_a_hang_is_named(job, name):
         stacks = [stack for stack in report["threads"] if any(frame["native"] for frame in stack["frames"])]
         paused = {thread["pid"] for stack in stacks for thread in stack["threads"]}
         assert len(paused) == (name == "stuck_on_a_queue"), "only a rank that is outside a collective is paused"
+
+
+def test_an_operator_that_is_not_known_is_said_to_be_missed(tmp_path):
+    source = """
+        import torch, torch.distributed as dist
+        from hangsafe._record.adapters import torch_ops
+        del torch_ops.OPS["allreduce_"]
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        dist.all_reduce(values := torch.ones(1)), dist.all_reduce(values)
+        print(values.item())
+    """
+    with Job(tmp_path, source, watch=[], env={"GLOO_SOCKET_IFNAME": "lo"}) as job:
+        assert (job.wait(), job.stdout) == (0, "1.0\n"), job.stderr
+    assert job.stderr.count("c10d.allreduce_.default of PyTorch") == 1

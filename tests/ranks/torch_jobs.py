@@ -11,6 +11,7 @@ import signal
 import sys
 import threading
 import time
+import traceback
 
 import torch
 import torch.distributed as dist
@@ -134,6 +135,10 @@ def exception_with_sockets_kept_open(rank):
     dist.barrier()
 
 
+def failing_backward():
+    torch.ones(1).backward()
+
+
 def healthy(rank):
     other = dist.new_group()
     groups = [None, other] if rank else [other, None]
@@ -178,6 +183,13 @@ def healthy(rank):
     assert step(torch.ones(1)) == 3
     for work in dist.batch_isend_irecv([dist.P2POp(op, torch.ones(2), 1 - rank) for op in (dist.isend, dist.irecv)]):
         work.wait()
+    for fail in lambda: dist.broadcast(torch.ones(1), 7), lambda: dist.new_group(backend="none"), failing_backward:
+        try:
+            fail()
+        except Exception:
+            assert "/hangsafe/" not in traceback.format_exc()
+        else:
+            raise AssertionError("it did not fail")
     dist.barrier()
     print(f"rank {rank} is done")
     signal.pause()

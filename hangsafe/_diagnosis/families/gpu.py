@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from ..blame import MAX_SITES
 from ..graph import Node
 from ..hang import Hang
 from ..rule import IF_EXPECTED, Rule, cycle_through, roots_of
 from ..sites import Site
+from ..streams import BLOCKING_LAUNCH, TEARDOWN, Position
 from ..vocabulary import Relation, awaited, label, listed
 
 RELATIONS = {
@@ -14,7 +16,7 @@ RELATIONS = {
     ("callback", "gil"): Relation("cannot start without"),
 }
 LABELS = {"callback": 'host callback "{name}"'}
-WAITS = {"driver": 'the CUDA call "{name}"'}
+WAITS = {"driver": 'the CUDA call "{name}"', "gpu-sync": "the GPU in {name}"}
 
 # By the name of a driver wait: why that call blocks, and what to do.
 _FULL_QUEUE = "A launch blocks once the launch queue is full", "release it before launching more"
@@ -24,6 +26,7 @@ _BLOCKING_CALLS = {
         "A kernel's first launch loads its module, which waits for every running kernel",
         "run each kernel once beforehand",
     ),
+    "module unload": ("Unloading a module waits for every running kernel", "release it before that"),
     "kernel launch": _FULL_QUEUE,
     "graph launch": _FULL_QUEUE,
 }
@@ -35,7 +38,7 @@ _ANY_CALL = (
 
 def _stuck_stream(hang: Hang) -> Node | None:
     streams = roots_of(hang, "stream") if hang.verdict == "stalled" and not hang.is_cycle else []
-    return min(streams, key=lambda stream: stream.stream_op is None, default=None)
+    return min(streams, key=lambda stream: not (stream.stream_op or "position" in stream.facts), default=None)
 
 
 def _driver_caller(hang: Hang) -> Node | None:
@@ -53,6 +56,8 @@ def _driver_caller(hang: Hang) -> Node | None:
 
 def _position(stream: Node) -> str:
     """Where a stream has stopped, by the last marker that the GPU wrote."""
+    if "position" in stream.facts:
+        return str(stream.facts["position"])
     data = stream.data.get("stream")
     if not data or not stream.stream_op:
         return "in a library call or a copy, which write no marker"
@@ -62,17 +67,23 @@ def _position(stream: Node) -> str:
     return text
 
 
+def _check(stream: Node) -> str:
+    endless = "for an endless loop, or a wait on a value that is never written."
+    if isinstance(position := stream.facts.get("position"), Position):
+        return f"check the kernel of {position.lines} {endless}"
+    if stream.stream_op:
+        unmarked = "cuDNN and cuBLAS write no marker, so a call to them just after it shows under its name."
+        return f"check the op at {stream.site} {endless} {unmarked}"
+    return (
+        "check the cuDNN and cuBLAS calls since the stream's last sync, and any work launched on it outside "
+        "`hs.cuda.op`."
+    )
+
+
 def _stream_words(hang: Hang) -> dict[str, object]:
     stream = _stuck_stream(hang)
     assert stream
-    check = (
-        f"check the op at {stream.site} for an endless loop, or a wait on a value that is never written. cuDNN and "
-        "cuBLAS write no marker, so a call to them just after it shows under its name."
-        if stream.stream_op
-        else "check the cuDNN and cuBLAS calls since the stream's last sync, and any work launched on it outside "
-        "`hs.cuda.op`."
-    )
-    words: dict[str, object] = {"stream": label(stream), "position": _position(stream), "check": check}
+    words: dict[str, object] = {"stream": label(stream), "position": _position(stream), "check": _check(stream)}
     if (caller := _driver_caller(hang)) and caller.wait:
         words["reason"], words["remedy"] = _BLOCKING_CALLS.get(caller.wait["name"], _ANY_CALL)
         words["call"] = caller.site or "that line"
@@ -80,14 +91,49 @@ def _stream_words(hang: Hang) -> dict[str, object]:
 
 
 def _lines_of(*nodes: Node | None) -> list[Site]:
-    sites = [node.site for node in nodes if node and node.site and node.site.is_users]
-    return list({(site.file, site.line): site for site in sites}.values())
+    sites: list[Site | None] = []
+    for node in filter(None, nodes):
+        sites += position.sites if isinstance(position := node.facts.get("position"), Position) else [node.site]
+    return list({(site.file, site.line): site for site in sites if site and site.is_users}.values())[:MAX_SITES]
+
+
+def _blocking_launcher(hang: Hang) -> Node | None:
+    callers = (node for node in hang.reached if node.wait and node.wait["name"] == BLOCKING_LAUNCH)
+    return next(callers, None) if _stuck_stream(hang) else None
+
+
+def _held_by_graph(hang: Hang) -> tuple[Node, Node] | None:
+    """A thread that is destroying its communicators, and a collective that a graph of its process still holds."""
+    enders = [node for node in hang.roots if node.wait and node.wait["name"] == TEARDOWN and hang.verdict == "stalled"]
+    held = [node for node in hang.graph.nodes.values() if node.kind == "held-by-graph"] if enders else []
+    return next(((ender, node) for ender in enders for node in held if node.pid == ender.pid), None)
+
+
+def _held_at(hang: Hang) -> Site | None:
+    pair = _held_by_graph(hang)
+    return Site(*site) if pair and (site := pair[1].data.get("site")) else None
+
+
+def _held_words(hang: Hang) -> dict[str, object]:
+    pair = _held_by_graph(hang)
+    assert pair
+    return {"collective": pair[1].name, "captured": _held_at(hang) or "a line that is not known"}
+
+
+def _held_sites(hang: Hang) -> list[Site]:
+    pair, captured = _held_by_graph(hang), _held_at(hang)
+    return [*_lines_of(pair and pair[0]), *([captured] if captured and captured.is_users else [])]
 
 
 def _callback_before(hang: Hang, kind: str) -> tuple[Node, Node] | None:
     """A host callback in the hang, with the node of this kind that it waits for."""
     for callback in (node for node in hang.reached if node.kind == "callback" and hang.verdict != "slow"):
-        for blocker in hang.graph.blockers(callback):
+        # The recorder sees a callback start on the driver's thread, and only then does that thread wait for the GIL.
+        running = hang.graph.blockers(callback)
+        for blocker in [
+            *running,
+            *(each for thread in running for each in hang.graph.blockers(thread) if kind == "gil"),
+        ]:
             if blocker.kind == kind:
                 return callback, blocker
     return None
@@ -148,7 +194,8 @@ CAUSES = [
         "callback-needs-gil",
         lambda hang: _gil_holder(hang) is not None,
         "The stream is held up by {callback}, which needs the GIL, and {holder} keeps the GIL.",
-        "release the GIL around the blocking call at {call}, or sync with `hs.cuda.synchronize()` before it.",
+        "release the GIL around the blocking call at {call}, or sync before it with a call that does, such as "
+        "`hs.cuda.synchronize()`.",
         _gil_words,
         _gil_sites,
     ),
@@ -169,6 +216,24 @@ CAUSES = [
         _running_sites,
     ),
     Rule(
+        "communicator-in-graph",
+        lambda hang: _held_by_graph(hang) is not None,
+        "NCCL cannot destroy a communicator while a CUDA graph holds one of its collectives, and a graph still holds "
+        "the {collective} that was captured at {captured}.",
+        "delete or reset every such graph before {site}.",
+        _held_words,
+        _held_sites,
+    ),
+    Rule(
+        "launch-blocking",
+        lambda hang: _blocking_launcher(hang) is not None,
+        "CUDA_LAUNCH_BLOCKING=1 is set, so a launch blocks until its kernel ends, and " + _STOPPED,
+        "if that kernel waits for something that the host does later, such as another launch, unset "
+        "CUDA_LAUNCH_BLOCKING. Otherwise {check}",
+        _stream_words,
+        lambda hang: _lines_of(_stuck_stream(hang)),
+    ),
+    Rule(
         "driver-blocked",
         lambda hang: _driver_caller(hang) is not None,
         "{reason}, and " + _STOPPED,
@@ -182,5 +247,6 @@ CAUSES = [
         "The GPU's " + _STOPPED,
         "{check}" + IF_EXPECTED,
         _stream_words,
+        lambda hang: _lines_of(*sorted(roots_of(hang, "stream"), key=lambda root: root is not _stuck_stream(hang))),
     ),
 ]

@@ -110,8 +110,8 @@ CAUSES = [
         lambda hang: hang.verdict == "stalled" and bool(roots_of(hang, "gpu")),
         "All that time {root} {doing}, so a kernel launched before that call has not ended; a very long kernel looks "
         "the same.",
-        "check the kernels launched up to {site} for an endless loop, or a wait on a value that is never written. With "
-        "CUDA_LAUNCH_BLOCKING=1 the wait moves to the launch itself.",
+        "check the kernels launched up to {site} for an endless loop, or a wait on a value that is never written. A "
+        "job that is started with `hangsafe run` has its launches recorded, and its report names the kernel.",
     ),
     _in_cycle(
         "gil-cycle",

@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING, Any
 from hangsafe._native import thresholds as limits
 
 from ..graph import Graph, Node
-from .records import ANY, Group, Member, Op
+from .communicators import renumber
+from .records import ANY, NCCL, Group, Member, Op
 
 if TYPE_CHECKING:
     from hangsafe._native import NodeData
@@ -112,12 +113,14 @@ class World:
         if key not in self._nodes:
             needed = [call.peer] if from_root and call.peer is not None else missing
             blockers = self._blockers(needed, op, variants[0] if variants else [])
-            node = self._meeting(key, Meeting("missing" if blockers else "entered", op, sequence, variants), blockers)
+            state = "missing" if blockers else "entered"
+            blockers = blockers or _streams_behind(variants[0] if variants else [])
+            node = self._meeting(key, Meeting(state, op, sequence, variants), blockers)
             if not blockers:
                 entered = [each for ops in variants for each in ops]
                 self._count_traffic(node, group, [each.group.member for each in entered])
                 # NCCL connects, and loads its kernels, in the first call of each kind and size.
-                connects_lazily = group.device and (sequence == 1 or group.member.library == "torch")
+                connects_lazily = group.device and (sequence == 1 or group.member.library in ("torch", NCCL))
                 if group.name == "start-up" or call.kind.startswith("new_") or connects_lazily:
                     connecting_for = min((self._since(each.node) for each in entered), default=0.0)
                     node.data["expected_for"] = max(node.data["expected_for"], limits.CONNECT_S - connecting_for)
@@ -202,7 +205,9 @@ class World:
         if under_way and posted >= call.sequence and not _is_halted_in(under_way[0]):
             ends = sorted([op, under_way[0]], key=lambda each: each.node.id)
             node = self._meeting(
-                tuple(each.node.id for each in ends), Meeting("entered", op, call.sequence, [ends]), []
+                tuple(each.node.id for each in ends),
+                Meeting("entered", op, call.sequence, [ends]),
+                _streams_behind(ends),
             )
             self._count_traffic(node, group, [group.member, peer])
             return node, False
@@ -229,7 +234,9 @@ class World:
         records = [member.node.data for member in members if member.node]
         node.data["expected_for"] = max((data.get("expected_for", 0.0) for data in records), default=0.0)
         if group.device:
-            self._on_gpus.append((node, records))
+            # Where NCCL is recorded, a collective that its GPU has not got to leads to its stream.
+            gpus = [member.gpu.data for member in members if member.gpu and not member.records_nccl]
+            self._on_gpus.append((node, records + gpus))
         else:
             node.data["activity"] = sum(data.get("activity", 0) for data in records) % 2**63
 
@@ -313,6 +320,10 @@ def _blocks_a_thread(op: Op) -> bool:
     return any(wait and wait["seconds"] >= limits.COLLECTIVE_GRACE_S for wait in waits)
 
 
+def _streams_behind(entered: list[Op]) -> list[Node]:
+    return list(dict.fromkeys(op.behind for op in entered if op.behind))
+
+
 def _is_halted_in(op: Op) -> bool:
     return op.group.member.state in ("stopped", "dead") and not op.call.finished
 
@@ -336,7 +347,9 @@ def link_ranks(
     by_world: dict[str, list[Member]] = {}
     for member in members:
         by_world.setdefault(member.world, []).append(member)
-        _name_threads(member)
+        if member.is_own_rank:
+            _name_threads(member)
+    renumber(by_world.values())
     worlds = {name: World(graph, each, (unreachable or {}).get(name)) for name, each in by_world.items()}
     nodes = graph.nodes
     waited_for = {
@@ -354,3 +367,5 @@ def _name_threads(member: Member) -> None:
         thread.facts["member"] = member
         own_name = "" if thread is member.main else f"{thread.name} of "
         thread.facts["label"] = f"{own_name}rank {member.rank}"
+    for stream in member.streams if member.size > 1 and member.gpu else ():
+        stream.facts["label"] = f'stream "{stream.name}" of rank {member.rank}'

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from ..sites import Site
 
 FORMAT = "1"
 ANY = -1
+NCCL = "nccl"  # the library of a world that is one communicator, as the NCCL recorder gives it
 MOST_RANKS = 1 << 20
 RECORD_KINDS = frozenset({"world", "world-end", "group", "collective"})
 
@@ -46,6 +47,7 @@ class Op:
     call: Call
     node: Node
     group: Group
+    behind: Node | None = None  # the stream that has not got to it yet
 
     @property
     def site(self) -> Site | None:
@@ -90,6 +92,10 @@ class Member:
     groups: dict[str, Group] = field(default_factory=dict)
     ending: Node | None = None  # where it left, or the exception that ended it
     ended_for: float = 0.0
+    gpu: Node | None = None  # the CUDA recorder's count of its process's finished work
+    streams: list[Node] = field(default_factory=list)
+    records_nccl: bool = False
+    is_own_rank: bool = True  # else it is its process's place in one more NCCL communicator
 
     @property
     def ended(self) -> bool:
@@ -116,7 +122,13 @@ class Member:
 
 def members_of(nodes: Iterable[Node], pid: int, salt: int = 0) -> list[Member]:
     """From the nodes of one process, whose own pid is `pid`. `salt` has been mixed into their ids."""
-    by_kind: dict[str, list[Node]] = {"thread": [], **{kind: [] for kind in RECORD_KINDS}}
+    by_kind: dict[str, list[Node]] = {
+        "thread": [],
+        "cuda": [],
+        "queued": [],
+        "stream": [],
+        **{kind: [] for kind in RECORD_KINDS},
+    }
     for node in nodes:
         if (alike := by_kind.get(node.data.get("kind", ""))) is not None:
             alike.append(node)
@@ -148,7 +160,31 @@ def members_of(nodes: Iterable[Node], pid: int, salt: int = 0) -> list[Member]:
         if call and (owner := groups.get(call.group)):
             op = node.facts["op"] = Op(call, node, owner)
             owner.lanes.setdefault(call.lane, {})[call.sequence] = op
-    return list(members.values())
+    _note_gpu_work(by_kind, members.values())
+    return _own_rank_last(list(members.values()))
+
+
+def _note_gpu_work(by_kind: dict[str, list[Node]], members: Collection[Member]) -> None:
+    records_nccl = any(member.library == NCCL for member in members)
+    for member in members:
+        member.gpu, member.streams = next(iter(by_kind["cuda"]), None), by_kind["stream"]
+        member.records_nccl = records_nccl
+    nodes = {node.id: node for node in by_kind["stream"] + by_kind["collective"]} if by_kind["queued"] else {}
+    for queued in by_kind["queued"]:
+        stream, *collectives = [nodes.get(target) for target in queued.data.get("targets") or [0]]
+        for node in filter(None, collectives):
+            if isinstance(op := node.facts.get("op"), Op):
+                op.behind = stream
+
+
+def _own_rank_last(members: list[Member]) -> list[Member]:
+    """A process is known by its rank in a library's world, or else in its largest NCCL communicator."""
+    communicators = sorted((each for each in members if each.library == NCCL), key=lambda each: each.size)
+    others = [each for each in members if each.library != NCCL]
+    for member in communicators:
+        drives_several = sum(each.world == member.world for each in communicators) > 1
+        member.is_own_rank = not others and member is communicators[-1] and not drives_several
+    return communicators + others
 
 
 @functools.lru_cache(maxsize=4096)

@@ -9,7 +9,7 @@ from ..hang import Hang
 from .matching import Meeting
 from .records import Member, Op
 
-_MOST_HOPS = 4  # from a thread to its collective, through a var, an op or a stream
+_MOST_HOPS = 6  # from a thread to its collective, through a var, an op or streams
 
 _BY_STATE = {
     "dead": "rank-dead",
@@ -97,7 +97,9 @@ def _story(hang: Hang) -> Story | None:
         kind = "rank-late" if hang.verdict == "slow" else "rank-never-joined" if unjoined else "rank-stuck"
         return Story(kind, waiters, elsewhere)
 
-    if in_cycle := [waiter for waiter in waiters if waiter.thread in roots]:
+    # The cycle may be on the GPUs alone, each of which has a collective queued behind another.
+    on_gpus = [waiter for waiter in waiters if waiter.node in roots and graph.blockers(waiter.node)]
+    if in_cycle := [waiter for waiter in waiters if waiter.thread in roots] or on_gpus:
         if busy := [node for node in ranks if node in roots and node.facts["thread"] not in blocked]:
             return Story("rank-stuck", waiters, busy, in_cycle)
         if all(waiter.member.state == "joining" for waiter in in_cycle):

@@ -10,6 +10,7 @@ from ..graph import Graph, Node
 from ..hang import Hang
 from ..report import Link, Party
 from ..sites import Site
+from ..streams import BLOCKING_LAUNCH
 from ..vocabulary import awaited, doing, duration, label, listed
 from .records import ANY, Member, Op
 from .story import Story, Waiter
@@ -21,6 +22,7 @@ _MOST_LINES = 16
 _MOST_SITES = 4
 _ENDED_BY_ANYONE = ("queue", "event", "condition", "semaphore")
 _NEW_GROUP = " Every rank has to make every `new_group` call, even for a group that it is not in."
+_BLOCKING = " CUDA_LAUNCH_BLOCKING=1 is set, so the launch of a collective blocks until it has finished."
 
 
 def ranks_text(ranks: Iterable[int]) -> str:
@@ -73,12 +75,16 @@ def _capital(text: str) -> str:
 def _folded(waiters: list[Waiter]) -> list[list[Waiter]]:
     alike: dict[object, list[Waiter]] = {}
     for waiter in waiters:
-        call, data = waiter.op.call, waiter.op.node.data
+        call, site = waiter.op.call, tuple(waiter.op.node.data.get("site") or ())
         # A ring of sends has another peer on every rank.
         peer = None if call.lane and len(waiters) > _MOST_CLAUSES else call.peer
-        key = (waiter.op.group.key, call.kind, call.sequence, peer, call.tag, call.dtype, call.shape, data.get("site"))
+        key = (waiter.op.group.key, call.kind, call.sequence, peer, call.tag, call.dtype, call.shape, site)
         alike.setdefault(key, []).append(waiter)
     return list(alike.values())
+
+
+def _is_in_blocking_launch(waiter: Waiter) -> bool:
+    return waiter.thread.wait is not None and waiter.thread.wait["name"] == BLOCKING_LAUNCH
 
 
 def _use_tags(waiters: list[Waiter]) -> bool:
@@ -143,7 +149,7 @@ class Teller:
         opening = "" if meeting and meeting.state == "mismatch" else f"{_capital(_clauses(told))}."
         return {
             "opening": opening,
-            "fault": self._fault(),
+            "fault": self._fault() + _BLOCKING * any(map(_is_in_blocking_launch, story.waiters)),
             "who": self._culprit_text(),
             "own_hint": self._own_hint(),
             "order_hint": _order_hint(story.in_cycle),

@@ -18,10 +18,12 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import parse_qs, urlsplit
 
 from hangsafe import _native, collectives
+from hangsafe._base.notices import say_once
+from hangsafe._record.agent.wrapping import unseen, without_agent
 from hangsafe._record.runtime import warn
 from hangsafe.collectives import Group, Op, World, wait_for
 
-from .torch_ops import METHODS, OPS, Signature, first_tensor, keep_from_dynamo
+from .torch_ops import METHODS, OPS, Signature, collective_ops, first_tensor, keep_from_dynamo
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -69,6 +71,7 @@ class _Recorder:
         self.backward: _Span | None = None  # on a GPU the pass runs on another thread, which has no Python stack
         self._pid = 0
         self._device: int | None = None
+        self._has_captured = False
         self._groups: dict[tuple[str, bool], Group | None] = {}
         self._new_groups: deque[Group] = deque()
         self._awaitable: weakref.WeakKeyDictionary[Any, Op] = weakref.WeakKeyDictionary()
@@ -128,17 +131,18 @@ class _Recorder:
             pending = self._on_device()
             self.world = None
             world.leave()
-            # NCCL lets its kernels finish first.
-            with wait_for(pending, provable=False) if pending else contextlib.nullcontext():
+            # NCCL lets its kernels finish first, and waits for the graphs that hold some to be deleted.
+            wait = _native.Wait("collective", [op.node for op in pending], name="destroy_process_group", provable=False)
+            with wait if pending or self._has_captured else contextlib.nullcontext():
                 return original(group, *args, **kwargs)
         return original(group, *args, **kwargs)
 
     def _hook(self) -> None:
         torch, distributed = self.torch, sys.modules["torch.distributed"]
         library = self._libraries["c10d"] = torch.library.Library("c10d", "IMPL")
-        for name, signature in OPS.items():
-            if packet := getattr(torch.ops.c10d, name, None):
-                library.impl(name, self._kernel(packet.default, signature), "BackendSelect", with_keyset=True)
+        for name, overload in collective_ops(torch).items():
+            kernel = self._kernel(overload, OPS[name]) if name in OPS else self._unknown_kernel(overload)
+            library.impl(name, _unseen(kernel), "BackendSelect", with_keyset=True)
         for name in METHODS:
             _wrap(distributed.ProcessGroup, name, self._issue)
         _wrap(distributed.Work, "wait", self._wait)
@@ -168,6 +172,7 @@ class _Recorder:
             monitored = signature.kind == "monitored_barrier"
             try:
                 if op.group.device or monitored:
+                    _native.claim_nccl_calls(op.node)
                     with wait_for(self._on_device(op.group) if syncs else [op], provable=syncs):
                         result = overload.redispatch(keys & below, *args, **kwargs)
                 else:
@@ -175,6 +180,8 @@ class _Recorder:
             except BaseException:
                 op.finish() if monitored else op.cancel()
                 raise
+            finally:
+                _native.claim_nccl_calls(None)
             if syncs:
                 op.group.finish_all()
             elif monitored:
@@ -183,7 +190,21 @@ class _Recorder:
                 self._started(op, args[0])
             return result
 
-        return keep_from_dynamo(kernel)
+        return kernel
+
+    def _unknown_kernel(self, overload: Any) -> Callable[..., Any]:
+        """Whether all ranks take part in it is not known, so it is not counted."""
+        below = self._below_backend_select()
+
+        def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+            say_once(
+                f"{overload} of PyTorch {self.torch.__version__} is not recorded, so a hang in it cannot be named."
+            )
+            if self.world:
+                self.world.lose_count()
+            return overload.redispatch(keys & below, *args, **kwargs)
+
+        return kernel
 
     def _below_backend_select(self) -> Any:
         return self.torch._C._dispatch_keyset_full_after(self.torch._C.DispatchKey.BackendSelect)
@@ -200,6 +221,11 @@ class _Recorder:
             self._groups[key] = self._group_for(process_group, on_gpu=key[1])
         group = self._groups[key]
         if group is None:
+            return None
+        if group.device and either is not None and either.is_cuda and self.torch.cuda.is_current_stream_capturing():
+            # It runs only when the graph is replayed, which the NCCL recorder counts apart from these.
+            self._has_captured = True
+            group.world.lose_count()
             return None
         peer = collectives.ANY if signature.kind == "recv" else None
         if signature.peer:
@@ -296,13 +322,13 @@ class _Recorder:
         return result
 
     def _synchronize(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Other syncs are seen from outside. This one covers every stream, so it can be part of a proof."""
+        """It covers every stream. Where NCCL is recorded, the sync is too, with the collective that it is stuck at."""
         pending = [] if args or kwargs else self._on_device()
         if not pending or self._pid != os.getpid():
             return original(*args, **kwargs)
         # A program that never chose a device syncs the first, wherever its collectives run.
         same_device = self._device == self.torch.cuda.current_device()
-        with wait_for(pending, provable=same_device):
+        with contextlib.nullcontext() if _native.records_nccl() else wait_for(pending, provable=same_device):
             result = original()
         for op in pending if same_device else ():
             op.group.finish_all()
@@ -349,7 +375,7 @@ class _Recorder:
                 op.finish()
             return result
 
-        library.impl("wait_tensor", keep_from_dynamo(kernel), "BackendSelect", with_keyset=True)
+        library.impl("wait_tensor", _unseen(kernel), "BackendSelect", with_keyset=True)
 
     def _on_device(self, only: Group | None = None) -> list[Op]:
         """The latest unfinished collective of each sequence on the GPU. It stands for those before it."""
@@ -364,18 +390,25 @@ def _arguments(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict
         return {}  # the call itself will say what is wrong
 
 
+def _unseen(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    wrapper = unseen(kernel)
+    wrapper.__code__ = wrapper.__code__.replace(co_name="kernel")  # its own code, since Dynamo's setting goes by that
+    return keep_from_dynamo(wrapper)
+
+
 def _wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
     original = getattr(owner, name, None)
     if original is None:
         return
 
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return around(original, self, *args, **kwargs)
+        try:
+            return around(original, self, *args, **kwargs)
+        except BaseException as error:
+            error.__traceback__ = without_agent(error.__traceback__)
+            raise
 
-    def function(*args: Any, **kwargs: Any) -> Any:
-        return around(original, *args, **kwargs)
-
-    wrapper: Any = method if isinstance(owner, type) else function
+    wrapper: Any = method if isinstance(owner, type) else unseen(around, original)
     # pybind11 tells a call to the base class from a call to an override by the name and first argument of the frame.
     wrapper.__code__ = wrapper.__code__.replace(co_name=name)
     setattr(owner, name, functools.wraps(original)(keep_from_dynamo(wrapper, callees=isinstance(owner, type))))

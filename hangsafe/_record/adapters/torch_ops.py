@@ -27,6 +27,7 @@ OPS = {
     "allgather_coalesced_": Signature("all_gather"),
     "allgather_into_tensor_coalesced_": Signature("all_gather"),
     "gather_": Signature("gather", "input_tensors", "root_rank"),
+    "gather_into_tensor_": Signature("gather", "input_tensor", "root_rank"),
     "scatter_": Signature("scatter", "output_tensors", "root_rank"),
     "reduce_scatter_": Signature("reduce_scatter"),
     "_reduce_scatter_base_": Signature("reduce_scatter", "output_tensor"),
@@ -44,9 +45,20 @@ OPS = {
 METHODS = (
     "_allgather_base _reduce_scatter_base all_gather_single all_gather_single_coalesced all_to_all_single allgather "
     "allgather_coalesced allgather_into_tensor_coalesced allreduce allreduce_coalesced alltoall alltoall_base barrier "
-    "broadcast gather recv recv_anysource reduce reduce_scatter reduce_scatter_single reduce_scatter_single_coalesced "
-    "reduce_scatter_tensor_coalesced scatter send"
+    "broadcast gather gather_into_tensor gather_single recv recv_anysource reduce reduce_scatter reduce_scatter_single "
+    "reduce_scatter_single_coalesced reduce_scatter_tensor_coalesced scatter send"
 ).split()
+
+
+def collective_ops(torch: Any) -> dict[str, Any]:
+    """By name, this version's operators that take a process group, whether `OPS` has them or not."""
+    found = {}
+    for name in (each[6:] for each in torch._C._dispatch_get_all_op_names() if each.startswith("c10d::")):
+        packet, _, variant = name.partition(".")
+        overload = getattr(getattr(torch.ops.c10d, packet), variant or "default")
+        if any(argument.name == "process_group" for argument in overload._schema.arguments):
+            found[name] = overload
+    return found
 
 
 def first_tensor(value: Any) -> Any:

@@ -8,12 +8,12 @@ import pytest
 
 from hangsafe_watchdog.evidence.outside import driver_memory, spins
 from hangsafe_watchdog.evidence.outside.files import OpenFiles
-from hangsafe_watchdog.evidence.outside.kernels import dump_variables, kernel_names
 from hangsafe_watchdog.evidence.outside.processes import Observed
 from hangsafe_watchdog.evidence.procfs import Mapping, Process
 from tests.jobs import Job, blamed_lines, run
 
 KILL = ["--stall-after=3", "--kill-after=3", "--on-hang=kill"]
+UNRECORDED = {"HANGSAFE_RECORD_CUDA": "0"}
 
 DRIVER = """
 #include <fcntl.h>
@@ -72,7 +72,7 @@ def build(path, clock):
         pytest.skip("needs a C compiler")
     command = ["cc", "-g", "-shared", "-fPIC", f"-DCLOCK={clock}", "-xc", "-", "-o", path]
     subprocess.run(command, input=DRIVER, text=True, check=True)
-    return {"DRIVER": str(path)}
+    return {"DRIVER": str(path), **UNRECORDED}
 
 
 @pytest.fixture(scope="module")
@@ -228,24 +228,6 @@ def test_the_spinning_of_nccl_is_not_work(tmp_path, driver, wait):
         assert blamed_lines(job.wait_for_report("stalled")) == {job.line("# waits")}
 
 
-def test_kernel_names_are_read_from_the_debugger():
-    table = (
-        "  Kernel Parent Dev Grid Status   SMs Mask GridDim  BlockDim Invocation \n"
-        "*      0      -   0    7 Active 0x00000001 (1,1,1)   (1,1,1) wait_for_flag() \n"
-        "       1      -   0    8 Active 0x00000002 (8,1,1) (128,1,1) ns::scan<float>(n=3) \n"
-    )
-    assert kernel_names(table) == ["wait_for_flag", "ns::scan<float>"]
-    assert kernel_names("#0  0x00007f in wait_for_flag<<<(1,1,1),(1,1,1)>>> ()") == ["wait_for_flag"]
-    assert kernel_names("No CUDA kernels.") == []
-
-
-def test_a_users_own_core_dump_settings_are_kept(tmp_path, monkeypatch):
-    (tmp_path / "cuda-gdb").touch(mode=0o755)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    assert dump_variables(tmp_path, {})["CUDA_ENABLE_USER_TRIGGERED_COREDUMP"] == "1"
-    assert dump_variables(tmp_path, {"CUDA_COREDUMP_FILE": "mine"}) == {}
-
-
 @pytest.mark.gpu
 @pytest.mark.hardware
 @pytest.mark.parametrize(
@@ -254,7 +236,7 @@ def test_a_users_own_core_dump_settings_are_kept(tmp_path, monkeypatch):
 )
 def test_a_stuck_cupy_kernel_is_diagnosed(tmp_path, wait, heartbeat):
     source = STUCK_CUPY.replace("WAIT", wait).replace("HEARTBEAT", str(heartbeat))
-    with Job(tmp_path, source, watch=["--stall-after=3"]) as job:
+    with Job(tmp_path, source, watch=["--stall-after=3"], env=UNRECORDED) as job:
         report = job.wait_for_report("stalled")
     assert report["cause"]["kind"] == "gpu-stalled", job.stderr
     assert blamed_lines(report) == {job.line("# waits")}, job.stderr
@@ -274,7 +256,7 @@ def test_another_job_on_the_same_gpu_does_not_hide_a_stuck_one(tmp_path):
     stuck = STUCK_CUPY.replace("WAIT", "flag.get()").replace("HEARTBEAT", "False")
     with Job(tmp_path / "busy", busy) as neighbour:
         neighbour.wait_for("ready")
-        with Job(tmp_path / "stuck", stuck, watch=["--stall-after=3"]) as job:
+        with Job(tmp_path / "stuck", stuck, watch=["--stall-after=3"], env=UNRECORDED) as job:
             report = job.wait_for_report("stalled")
     assert (report["cause"]["kind"], blamed_lines(report)) == ("gpu-stalled", {job.line("# waits")}), job.stderr
 
@@ -295,7 +277,7 @@ def test_a_stuck_kernel_under_a_backward_pass_is_diagnosed(tmp_path):
         torch.cuda._sleep(25 * 10**9)  # cycles
         loss.backward()
     """
-    with Job(tmp_path, source, watch=["--stall-after=3"]) as job:
+    with Job(tmp_path, source, watch=["--stall-after=3"], env=UNRECORDED) as job:
         report = job.wait_for_report("stalled")
     assert (report["cause"]["kind"], blamed_lines(report)) == ("gpu-stalled", {job.line("loss.backward")}), job.stderr
 
@@ -331,13 +313,11 @@ def test_one_long_wait_for_many_kernels_is_left_alone(tmp_path, step):
 
 @pytest.mark.gpu
 @pytest.mark.hardware
-def test_the_kernel_is_named_before_a_kill(tmp_path):
-    if not dump_variables(tmp_path, {}):
-        pytest.skip("needs cuda-gdb")
+def test_the_kernel_is_named_and_the_job_killed(tmp_path):
     job = run(tmp_path, STUCK_CUPY.replace("WAIT", "flag.get()").replace("HEARTBEAT", "False"), watch=KILL)
     assert job.returncode == 124, job.stderr
-    assert 'running kernel "wait_for_flag"' in job.stderr, job.stderr
-    assert any("wait_for_flag" in note for note in job.reports[-1]["notes"])
+    assert 'kernel "wait_for_flag"' in job.hangs[0]["summary"], job.stderr
+    assert blamed_lines(job.hangs[0]) == {job.line("RawKernel")}
 
 
 @pytest.mark.gpu

@@ -15,8 +15,8 @@ from hangsafe._base.settings import TRACER, Settings
 from ..console import UserError, say
 from ..evidence.jobs import Job
 from ..evidence.launchers import job_key, name_of
-from ..evidence.outside.kernels import dump_variables
 from ..evidence.procfs import Process, own_pid_namespace
+from ..evidence.recorders import recorder_variables
 from ..evidence.run_folder import RunFolder
 from ..evidence.trees import journal_processes, with_descendants
 from ..respond.supervisor import Supervisor, exit_like
@@ -89,9 +89,10 @@ def _job_variables(settings: Settings, folder: RunFolder) -> dict[str, str]:
     variables[TRACER] = f"{os.getpid()} {own_pid_namespace()}"
     if settings.on_report:
         variables |= as_variables(on_report=settings.on_report)
-    if settings.on_hang == "kill":
-        variables |= dump_variables(folder.path, os.environ)
-    return job_variables(variables)
+    variables = job_variables(variables)
+    if variables.get("HANGSAFE_WATCH") == "1":
+        variables |= recorder_variables(folder.path, settings, variables)
+    return variables
 
 
 def _supervise(job: Job, supervisor: Supervisor, watcher: Watcher, folder: RunFolder, serve: Callable[[], None]) -> int:

@@ -67,6 +67,10 @@ class Collector:
             return math.inf
         return max((journal.oldest_wait for journal in self.journals), default=0.0)
 
+    @property
+    def records_cuda(self) -> bool:
+        return any(each.records_cuda for each in self._samples)
+
     def is_due(self) -> bool:
         return time.monotonic() - self._sampled_at >= max(self._interval, 4 * self._cost)
 

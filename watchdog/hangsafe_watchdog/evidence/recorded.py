@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hangsafe._base import marks
-from hangsafe._diagnosis.facts import Death, Recording, Seen, Timer, Turn
+from hangsafe._diagnosis.facts import BusyStream, Death, Recording, Seen, Timer, Turn
 from hangsafe._diagnosis.graph import Node
 from hangsafe._diagnosis.sites import Site
 
@@ -33,7 +33,7 @@ def recording_of(journal: Journal) -> Recording:
 
 
 def _recording(snapshot: Snapshot, journal: Journal) -> Recording:
-    facts: dict[str, Any] = {"turns": (), "timers": ()}
+    facts: dict[str, Any] = {"turns": (), "timers": (), "streams": ()}
     nodes: list[Any] = []
     for node in snapshot["nodes"]:
         role, text = marks.read(node["detail"])
@@ -53,6 +53,11 @@ def _recording(snapshot: Snapshot, journal: Journal) -> Recording:
                 owner, since_ns, due_ns, is_own, repeats = map(int, words)
                 timer = Timer(node["name"], owner, since_ns / 1e9, due_ns / 1e9, bool(is_own), bool(repeats))
                 facts["timers"] += (timer,) * bool(due_ns)
+            elif node["kind"] == "cuda":
+                facts["gpu_ops"] = node["progress"]
+            elif node["kind"] == "stream" and node["detail"].startswith("busy "):
+                _, _, launcher, poller, spins = node["detail"].split()
+                facts["streams"] += (BusyStream(node["id"], int(launcher, 16), int(poller, 16), spins == "1"),)
         if role not in (marks.WORKER, marks.HANDLERS, marks.TURN, marks.TIMER):
             nodes.append(node)
     return Recording(journal.pid, journal.status["pid"], tuple(nodes), journal.state, snapshot["overflowed"], **facts)

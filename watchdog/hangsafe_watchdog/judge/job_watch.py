@@ -82,7 +82,6 @@ class Responder(Protocol):
     def report_death(self, journal: Journal) -> None: ...
     def raise_in(self, hang: Hang, serial: int | None) -> None: ...
     def tell_ranks(self, hang: Hang, members: list[Member]) -> None: ...
-    def before_kill(self, hang: Hang) -> None: ...
     def finish(self) -> int: ...
 
 
@@ -120,7 +119,6 @@ class JobWatch:
         self.fatal = None
         self._guarded(self._look)
         if self.fatal:
-            self.actions.append(partial(self._responder.before_kill, self.fatal))
             self._killed = {journal.path for journal in self.journals}
 
     def respond(self) -> None:
@@ -198,9 +196,9 @@ class JobWatch:
         is_pressing = has_proof or self.urgent or bool(self._open) or oldest >= self._worth_a_graph()
         if not is_pressing and (self.job.discovered or not collector.is_due()):
             return
-        # A launcher may start another program at any time.
-        has_launcher = self._wanted.leads != [self.job.process.pid]
-        whole = is_pressing or self._is_quiet or (has_launcher and now - self._whole_at > self.job.stall_after / 2)
+        # A launcher may start another program at any time, and a lead that polls a GPU without pause looks busy.
+        may_hide = self._wanted.leads != [self.job.process.pid] or collector.records_cuda
+        whole = is_pressing or self._is_quiet or (may_hide and now - self._whole_at > self.job.stall_after / 2)
         look = collector.look(self._wanted, whole)
         self._series.add(look)
         judgement = self._policy.judge(look)

@@ -11,6 +11,7 @@ from hangsafe._diagnosis.vocabulary import listed
 from hangsafe._native import thresholds as limits
 
 from .agent_edges import is_agents_wait
+from .gpus import polled_streams, streams_working_for
 from .progress import Thread
 from .scene import Scene
 
@@ -34,6 +35,9 @@ class ThreadEdges:
         scene, node, thread = self._scene, self._node, self._thread
         if thread.call.kind == "stopped":
             self._stopped()
+        elif not node.data.get("expected_for") and (streams := polled_streams(scene, thread)):
+            self._wait_for_streams(streams, "the GPU, which it polls")
+            scene.count(node, thread.worked_at)
         elif node.wait:
             self._in_recorded_wait(node.wait)
         elif node.excuse != "work" and not node.data.get("expected_for"):
@@ -192,6 +196,9 @@ class ThreadEdges:
             ends = [
                 End("disk", f"a disk or network file system{f' (in {call.name})' * bool(call.name)}", "disk-stalled")
             ]
+        elif call.kind == "futex" and not ends and (streams := streams_working_for(scene, thread)):
+            self._wait_for_streams(streams, "the GPU")
+            scene.count(node, max(each.computed_at for each in self._process.subtree()))
         elif call.kind == "futex" and not ends:
             ends = [self._unrecorded_wait()]
         elif not ends:  # with none of the user's code under it, as in a notebook's kernel, a loop is waiting for work
@@ -248,6 +255,15 @@ class ThreadEdges:
             node.facts["keeps_gil"] = bool(keeps_gil and len(self._process.threads) > 1)
             if not end.is_remote:
                 scene.open_to(node, scene.below(end.peer) if end.kind == "socket" and end.peer else scene.job.members)
+
+    def _wait_for_streams(self, streams: list[Node], awaited: str) -> None:
+        node, recorded = self._node, self._node.site
+        self._wait("gpu-sync", awaited)
+        node.point_to(streams)
+        node.data["mode"] = "all"
+        node.seen_at = recorded or (self._stack.site if self._stack else None)
+        if not recorded:
+            self._scene.wanted.stacks.append(node.pid)
 
     def _in_cuda_call(self) -> Thread | None:
         """The thread that is stuck in one on this one's behalf: itself, or the one that runs its backward pass."""

@@ -14,7 +14,7 @@ from hangsafe import _native
 from hangsafe._diagnosis.facts import Look, Wanted
 from hangsafe._diagnosis.graph import Graph, Node
 
-from . import agent_edges
+from . import agent_edges, gpus
 from .children import Children
 from .loaders import link_loaders
 from .outside_edges import ThreadEdges
@@ -51,7 +51,9 @@ class Policy:
         job, scene = self._job, Scene(look, self._job)
         judgement = Judgement(scene.graph, scene.wanted)
         scene.wanted.leads = [lead.process.pid for lead in job.leads]
-        judgement.is_quiet = any(scene.now - lead.quiet_since >= job.quiet_after for lead in job.leads)
+        judgement.is_quiet = any(
+            scene.now - lead.quiet_since >= job.quiet_after or lead.spins_on_gpu for lead in job.leads
+        )
         if not look.is_whole:
             return judgement
 
@@ -98,15 +100,12 @@ class Policy:
             reached[node] = waiter
             if thread := scene.thread_of(node):
                 ThreadEdges(scene, node, thread).add()
+            elif node.kind == "stream":
+                gpus.allow_for_peers(scene, node)
             elif node.pid and node.mark[0]:
                 children.follow(node, waiter)
                 agent_edges.follow(scene, node, waiter)
-            elif (
-                node.pid
-                and "version" in node.data
-                and node.kind not in ("thread", "stream")
-                and not graph.blockers(node)
-            ):
+            elif node.pid and "version" in node.data and node.kind != "thread" and not graph.blockers(node):
                 _leave_to_anyone(scene, node)
             queue += [(each, node if node.kind == "thread" else waiter) for each in graph.blockers(node)]
         return reached

@@ -12,12 +12,22 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from hangsafe._base import marks
-from hangsafe._diagnosis.facts import Call, Look, ProcessSample, Recording, ThreadId, ThreadSample, Timer, Turn
+from hangsafe._diagnosis.facts import (
+    BusyStream,
+    Call,
+    Look,
+    ProcessSample,
+    Recording,
+    ThreadId,
+    ThreadSample,
+    Timer,
+    Turn,
+)
 from hangsafe._diagnosis.graph import Graph, Node
 from hangsafe._native import thresholds as limits
 
-# Ours reads /proc for every thread, and those of NCCL spin for as long as a collective waits.
-_WORK_WHEN_STUCK = ("hangsafe-watch", "NCCL ")
+# Ours read /proc and look at streams, and those of NCCL spin for as long as a collective waits.
+_WORK_WHEN_STUCK = ("hangsafe-watch", "hangsafe-cuda", "hangsafe-probe", "NCCL ")
 
 
 @dataclass(frozen=True)
@@ -57,6 +67,10 @@ class Thread:
         return "housekeeper" if state and state == self.process.job.time_limit else state
 
     @property
+    def spins_on_gpu(self) -> bool:
+        return any(each.spins and self.node and each.poller == self.node.id for each in self.process.streams)
+
+    @property
     def repeats(self) -> bool:
         return self.pause.again if self.pause else self.call.timed and self.tries > 1
 
@@ -89,7 +103,9 @@ class Thread:
             return False
         if self.is_python:
             return self.call.kind == "unknown" or self.ends_soon(now)
-        return not self.repeats and self.ends_soon(now) and (self.call.kind == "sleep" or self.tid == self.process.pid)
+        patience = limits.NATIVE_PATIENCE_STALLS * self.process.job.stall_after
+        naps = self.call.kind == "sleep" and (self.deadline or math.inf) <= self._try_began + patience
+        return not self.repeats and self.ends_soon(now) and (naps or self.tid == self.process.pid)
 
     def is_timer(self, since: float, now: float) -> bool:
         """Whether it will soon act once, and was set to before a wait that began at `since`."""
@@ -142,7 +158,7 @@ class Thread:
         self._note_call(sample.call, since, now)
         if sample.call.kind == "gpu":
             self.quiet_since, self.worked_at = min(self.quiet_since, sample.call.since), 0.0
-        if in_one_wait or sample.call.kind == "gpu" or sample.name.startswith(_WORK_WHEN_STUCK):
+        if in_one_wait or self.spins_on_gpu or sample.call.kind == "gpu" or sample.name.startswith(_WORK_WHEN_STUCK):
             return
 
         is_real = cpu / max(turns, 1) >= limits.REAL_TURN_S or cpu / seconds >= limits.BUSY_SHARE
@@ -180,9 +196,10 @@ class Thread:
         last, stall_after = self.call, self.process.job.stall_after
         if last.kind in ("running", "unknown", "sleep", "stopped", "gpu") or call.kind == "stopped":
             return False
-        if last.timeout is not None and now >= self._try_began_after + last.timeout:
+        read_by = self.process.job.now  # reading hundreds of threads takes a while
+        if last.timeout is not None and read_by >= self._try_began_after + last.timeout:
             return False
-        if last.deadline is not None and (now >= last.deadline or _same_deadline(call, last)):
+        if last.deadline is not None and (read_by >= last.deadline or _same_deadline(call, last)):
             return False
         if not self.process.job.is_overdue or call not in (last, Call("running")):
             return True
@@ -227,6 +244,14 @@ class Process:
     def timers(self) -> tuple[Timer, ...]:
         timers = self.recording.timers if self.recording else ()
         return tuple(each for each in timers if each.kind != self.job.time_limit)
+
+    @property
+    def uses_gpu(self) -> bool:
+        return self.recording is not None and self.recording.gpu_ops is not None
+
+    @property
+    def streams(self) -> tuple[BusyStream, ...]:
+        return self.recording.streams if self.recording else ()
 
     @property
     def computed_at(self) -> float:
@@ -283,7 +308,8 @@ class Job:
             thread.node, thread.pause = None, thread.pause if look.is_whole else None
         for recording in (each for each in look.recordings if each.pid in self.processes):
             process, turns = self.processes[recording.pid], {turn.thread: turn for turn in recording.turns}
-            if any(before < timer.due <= self.now for timer in process.timers):
+            has_finished_ops = process.recording and process.recording.gpu_ops != recording.gpu_ops
+            if has_finished_ops or any(before < timer.due <= self.now for timer in process.timers):
                 process.finished_at = self.now
             process.recording = recording
             for node in graph.find(data["id"] for data in recording.nodes if data["kind"] == "thread"):

@@ -12,6 +12,7 @@ from hangsafe._diagnosis.ranks.matching import link_ranks
 from hangsafe._diagnosis.ranks.records import Member
 from hangsafe._diagnosis.ranks.story import story_of
 
+from .gpus import streams_in_nccl
 from .scene import Scene, copy_of
 from .unjoined import unjoined_ranks
 
@@ -66,8 +67,9 @@ class Ranks:
         scene, graph = self._scene, self._scene.graph
         gpus = {node.pid: node for node in graph.nodes.values() if node.kind == "gpu"} if self.members else {}
         for member in (each for each in self.members if each.running and each.pid):
-            if member.pid in gpus:
-                self._tie(gpus[member.pid], member, on_gpu=True)
+            if on_gpu := [gpus[member.pid]] if member.pid in gpus else streams_in_nccl(scene, member.pid):
+                for node in on_gpu:
+                    self._tie(node, member, on_gpu=True)
             elif member.main and self._may_await_a_call(member.main):
                 self._tie(member.main, member, on_gpu=False)
         for world in self._worlds.values():

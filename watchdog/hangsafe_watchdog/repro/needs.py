@@ -53,6 +53,8 @@ def _has(need: str) -> bool:
     if need == "gpu":
         # In a child, since this process loads neither NumPy nor CuPy.
         return subprocess.run([sys.executable, "-c", _GPU_PROBE], capture_output=True).returncode == 0
+    if need == "nvcc":
+        return shutil.which(need) is not None
     if need in LAUNCHERS:
         return _mpiexec() is not None if need == "mpiexec" else _has("torch")
     return importlib.util.find_spec(need) is not None

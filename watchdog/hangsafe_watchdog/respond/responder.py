@@ -19,13 +19,11 @@ from hangsafe._diagnosis.report import Report
 from ..console import say
 from ..evidence.jobs import Job
 from ..evidence.journals import Journal, Journals
-from ..evidence.outside.kernels import running_kernels
-from . import report_files, reporting
+from . import reporting
 from .environment import environment_of
 from .incidents import IncidentLog, notify_daemon
 
 STACKS_PATIENCE_S = 2.0
-_MAX_DUMPED_GPUS = 2
 
 
 class Responder:
@@ -34,7 +32,6 @@ class Responder:
         self._journals = journals
         self._log = log
         self._notify = notify
-        self._latest: tuple[Report, Path] | None = None
         self._unannounced: list[Path] = []
         self._unwritten = 0
 
@@ -96,18 +93,6 @@ class Responder:
             with contextlib.suppress(OSError, ValueError):
                 journals[each.pid].reader.fail_wait(each.wait["serial"], summary)  # type: ignore[index]
 
-    def before_kill(self, hang: Hang) -> None:
-        pids = {node.pid for node in hang.roots if node.kind == "gpu"}
-        stuck = [process for process in self._job.processes() if process.pid in pids] if pids else []
-        lines = list(map(running_kernels, stuck[:_MAX_DUMPED_GPUS]))
-        for line in lines:
-            say(line)
-        if lines and self._latest:
-            report, path = self._latest
-            report.notes += lines
-            with contextlib.suppress(OSError):
-                report_files.write(report, path, self._job.uid)
-
     def finish(self) -> int:
         """Comes after the raise, which must not wait for a user's command. Returns how many reports went unwritten."""
         while self._unannounced:
@@ -145,7 +130,6 @@ class Responder:
         if self._notify:
             notify_daemon(report, self._notify)
         if path := reporting.publish(report, self._job):
-            self._latest = report, path
             self._unannounced.append(path)
         else:
             self._unwritten += 1

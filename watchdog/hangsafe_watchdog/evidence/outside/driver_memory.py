@@ -1,6 +1,7 @@
 """Watches the memory that the CUDA driver shares with the GPU, which can be read without pausing the job.
 
 Each launch writes commands there, and each completion a semaphore, so it is still only while the GPU gets nowhere.
+This is only for a process that has no CUDA recorder.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from collections.abc import Callable
 
 from .. import procfs
 from . import memory
+from .files import numbers_in
 
 _BLOCK_BYTES = 2 << 20
 _MAX_BYTES = 512 << 20
@@ -57,6 +59,12 @@ class DriverMemory:
             return False
         before, self._digests[chunk] = self._digests.get(chunk), zlib.crc32(data)
         return before != self._digests[chunk]
+
+
+def has_recorder(pid: int) -> bool:
+    """By its thread. The library alone says nothing, since the recorder stands back for NVIDIA's tools."""
+    tids = numbers_in(f"/proc/{pid}/task") if "/libhangsafe_front.so" in procfs.read(pid, "maps") else ()
+    return any(procfs.read(pid, f"task/{tid}/comm") == "hangsafe-cuda\n" for tid in tids)
 
 
 def shared_with_gpu(pid: int) -> list[procfs.Mapping]:

@@ -1,4 +1,4 @@
-"""Finds the file of a function that cloudpickle has sent to a worker, as joblib does. Only its lines survive that."""
+"""Finds the source of a site that names no file: native frames, or a function that cloudpickle has sent to a worker."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import warnings
 from typing import TYPE_CHECKING
 
 from .. import procfs
+from ..native_lines import NATIVE, source_line
 from .files import owner
 
 if TYPE_CHECKING:
@@ -20,8 +21,10 @@ Place = tuple[str, int, str]  # file, line and function
 
 
 def located(pid: int, place: Place) -> Place:
-    """In the script of the worker's parent, if that has such a function there."""
+    """A pickled function keeps only its lines. They are looked for in the script of the worker's parent."""
     file, line, function = place
+    if file.startswith(NATIVE):  # a root watcher must not read a file on another user's word
+        return source_line(file) if owner(pid) in (0, os.geteuid()) else ("<unknown>", 0, "<unknown>")
     worker = procfs.Process.find(pid) if file == _PICKLED else None
     if worker is None:
         return place

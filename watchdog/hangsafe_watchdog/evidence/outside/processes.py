@@ -13,7 +13,7 @@ from hangsafe._diagnosis.sites import Site
 
 from .. import procfs, stacks
 from ..procfs import Process
-from .driver_memory import DriverMemory, shared_with_gpu
+from .driver_memory import DriverMemory, has_recorder, shared_with_gpu
 from .files import OpenFiles, numbers_in
 from .pickled_code import located
 from .threads import Thread
@@ -33,6 +33,7 @@ class Observed:
         self.ends: dict[int, tuple[object, float, tuple[End, ...]]] = {}  # by tid: for which call, and when found
         self._is_contained = procfs.link(self.pid, "ns/pid") != procfs.link(os.getpid(), "ns/pid")
         self._command = ""
+        self._searched_at = 0.0
         self._sample = ProcessSample(self.pid, 0, "", ())
         self._stacks: dict[int, PythonStack] = {}
         self._stacks_at = 0.0
@@ -45,6 +46,10 @@ class Observed:
     @property
     def role(self) -> str:
         return self._sample.role
+
+    @property
+    def records_cuda(self) -> bool:
+        return self._sample.records_cuda
 
     @property
     def parent(self) -> int:
@@ -67,7 +72,9 @@ class Observed:
             reaped = (int(fields[13]) + int(fields[14])) / os.sysconf("SC_CLK_TCK")
             sample = replace(self._sample, parent=int(fields[1]), has_terminal=fields[4] != "0", reaped_cpu=reaped)
             self._sample = replace(sample, has_timers=bool(procfs.read(self.pid, "timers")))
-        if not only_main and (has_run or self.gpu.size):
+        if has_run and not self.records_cuda and now - self._searched_at >= self.stall_after / 5:
+            self._searched_at, self._sample = now, replace(self._sample, records_cuda=has_recorder(self.pid))
+        if not only_main and not self.records_cuda and (has_run or self.gpu.size):
             self.gpu.scan(now)
 
     def sample(self, only_main: bool = False) -> ProcessSample:

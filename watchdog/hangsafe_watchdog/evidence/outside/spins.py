@@ -31,7 +31,8 @@ class Spins:
     def check(self, threads: list[tuple[Observed, Thread]], now: float) -> None:
         earlier, self._spins = self._spins, {}
         for process, thread in threads:
-            if thread.sample.call.kind in ("running", "stopped") and not thread.sample.name.startswith("NCCL "):
+            is_runnable = thread.sample.call.kind in ("running", "stopped")
+            if is_runnable and not process.records_cuda and not thread.sample.name.startswith("NCCL "):
                 self._spins[thread] = earlier.get(thread) or Spin(process, thread, now)
                 if thread in earlier:
                     earlier[thread].check(now)

@@ -85,7 +85,7 @@ class Decoder:
     def _node(self, sent: dict[str, Any]) -> Node:
         data: Any = dict(sent["data"])
         data.update({name: str(data[name]) for name in _TEXTS if name in data})
-        if data.get("kind") not in (*RECORD_KINDS, "thread", "op"):
+        if data.get("kind") not in (*RECORD_KINDS, "thread", "op", "stream", "launch", "captured"):
             data["detail"] = ""  # it may name a pid for a source to follow, which that host's watcher has done
         data["id"] ^= self._salt
         data["targets"] = [target ^ self._salt for target in data.get("targets", [])]

@@ -1,0 +1,389 @@
+// Calls that add work to a stream, and the markers that tell how far the stream has got.
+//
+// A marker is written only just before work that has to wait for the stream's earlier kernels anyway, so it adds no
+// order of its own. Each costs about 2 microseconds, and they are rationed: see `is_due`.
+#include <sys/mman.h>
+
+#include "recorder/state.h"
+
+namespace hangsafe::recorder {
+namespace {
+
+constexpr int kLongestStride = 32;
+constexpr uint32_t kSurelyFits = 96;  // A stream's queue holds about a thousand calls.
+constexpr size_t kSlots = 4096;
+
+struct LaunchConfig {  // CUlaunchConfig
+  struct Attribute {
+    int id;
+    alignas(8) int value[16];
+  };
+  unsigned sizes[7];
+  Word stream;
+  const Attribute* attributes;
+  unsigned attribute_count;
+
+  // A marker would keep such a kernel from starting while the one before it runs.
+  bool may_start_early() const {
+    constexpr int kProgrammaticSerialization = 6;
+    return attributes && std::any_of(attributes, attributes + attribute_count, [](const Attribute& each) {
+             return each.id == kProgrammaticSerialization && each.value[0];
+           });
+  }
+};
+
+// A context's first launch finds nothing running, so this cannot block behind a kernel.
+void set_up_markers(Recorder& recorder, Context& context, Lock& lock) {
+  context.markers = Context::Markers::unusable;
+  lock.unlock();
+  const size_t bytes = kSlots * sizeof(uint32_t);
+  void* words = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  const Word on_gpu = words == MAP_FAILED ? 0 : recorder.driver.share(words, bytes);
+  const uint64_t id = recorder.driver.id_of(context.handle);
+  int device = 0;
+  recorder.driver.get_device(&device);
+  lock.lock();
+  if (!on_gpu || !id) return;
+  context.id = id;
+  context.device = device;
+  context.words = static_cast<uint32_t*>(words);
+  context.words_on_gpu = on_gpu;
+  for (uint32_t slot = kSlots; slot-- > 0;) context.free_slots.push_back(slot);
+  context.markers = Context::Markers::ready;
+}
+
+// While there is credit every launch gets a marker. As it runs out they thin out, until they cost what time earns.
+bool is_due(const Recorder& recorder, const Stream& stream) {
+  constexpr int kPlenty = kMostCredit / 2;
+  const int stride = 1 + std::max(kPlenty - recorder.credit, 0) * (kLongestStride - 1) / kPlenty;
+  return stream.wants_marker || stream.unmarked >= stride;
+}
+
+// Its value is the number of ops whose calls have returned, which is true however threads race on the stream.
+bool mark(Recorder& recorder, Stream& stream, Lock& lock) {
+  Context& context = *stream.context;
+  stream.unmarked = 0;
+  stream.wants_marker = false;
+  if (!stream.is_busy()) return true;
+  if (stream.slot == kNone) {
+    if (context.free_slots.empty()) return false;
+    stream.slot = static_cast<int>(context.free_slots.back());
+    context.free_slots.pop_back();
+    journal::store(context.words[stream.slot], static_cast<uint32_t>(stream.finished));
+  }
+  recorder.credit = std::max(recorder.credit - 1, 0);
+  const uint64_t value = stream.submitted;
+  const Word address = context.words_on_gpu + stream.slot * sizeof(uint32_t);
+  const Driver& driver = recorder.driver;
+  lock.unlock();
+  // Both checks are for a job that also reaches the driver in some way that passes the recorder by.
+  const bool is_gone = driver.id_of(context.handle) != context.id;
+  const bool skipped = is_gone || driver.is_capturing(stream.handle);
+  const bool failed = !skipped && driver.write_value(stream.handle, address, static_cast<uint32_t>(value), 0) != 0;
+  lock.lock();
+  if (is_gone && context.markers == Context::Markers::ready) recorder.forget(context);
+  if (failed) context.markers = Context::Markers::unusable;
+  if (skipped || failed) {
+    stream.finish(value);
+    return false;
+  }
+  stream.last_marker = std::max(stream.last_marker, value);
+  return true;
+}
+
+void follow(Recorder& recorder, const std::shared_ptr<Stream>& stream, Point point) {
+  if (point.stream == stream || point.is_reached()) return;
+  recorder.append(stream, {.kind = Op::Kind::follow, .followed = std::move(point)});
+  stream->wants_marker = true;
+}
+
+// The legacy stream and the blocking streams wait for each other's earlier work.
+void take_turns(Recorder& recorder, const std::shared_ptr<Stream>& stream) {
+  Context& context = *stream->context;
+  if (stream->handle == kLegacyStream) {
+    for (const auto& other : std::exchange(context.ahead_of_legacy, {})) {
+      other->is_ahead_of_legacy = false;
+      follow(recorder, stream, {other, other->submitted});
+    }
+  } else if (stream->is_blocking && context.legacy && context.legacy->submitted > stream->legacy_followed) {
+    stream->legacy_followed = context.legacy->submitted;
+    follow(recorder, stream, {context.legacy, stream->legacy_followed});
+  }
+}
+
+// Runs on the driver's thread, in place of the job's function. Only then is it known which thread the stream waits for.
+template <typename... Leading>
+void run_on_host(Word data, Leading... leading) {
+  const std::unique_ptr<std::shared_ptr<HostFunction>> owner(reinterpret_cast<std::shared_ptr<HostFunction>*>(data));
+  HostFunction& function = **owner;
+  Recorder& recorder = *Recorder::if_started();
+  journal::Thread& thread = calling_thread();
+  Lock lock(recorder.mutex);
+  thread.set_name("cuda-callbacks");
+  function.thread = thread.id();
+  function.stream->finish(function.number - 1);
+  lock.unlock();
+  reinterpret_cast<void (*)(Leading..., Word)>(function.function)(leading..., function.data);
+  lock.lock();
+  function.thread = 0;
+  function.node.close();
+  std::exchange(function.stream, nullptr)->finish(function.number);
+}
+
+void run_host_function(Word data) {
+  run_on_host(data);
+}
+
+void run_stream_callback(Word stream, int status, Word data) {
+  run_on_host(data, stream, status);
+}
+
+class Submission {
+ public:
+  explicit Submission(const Intercepted& intercepted)
+      : in_(intercepted),
+        recorder_(intercepted.recorder),
+        role_(intercepted.call.role),
+        at_(intercepted.arguments.at),
+        config_(role_ == Role::launch_ex ? reinterpret_cast<const LaunchConfig*>(at_[0]) : nullptr),
+        handle_(stream_handle(in_.call, config_                ? config_->stream
+                                        : in_.call.at == kNone ? 0
+                                                               : at_[in_.call.at])),
+        context_(recorder_.driver.context()),
+        thread_(calling_thread()),
+        place_(host::place()),
+        lock_(recorder_.mutex) {}
+
+  int run() {
+    stream_ = recorder_.stream(context_, handle_);
+    if (stream_ && stream_->context->handle == context_ && stream_->context->markers == Context::Markers::untried) {
+      set_up_markers(recorder_, *stream_->context, lock_);
+    }
+    if (!stream_ || stream_->context->markers != Context::Markers::ready) return pass_unrecorded();
+    // A thread with no Python, such as the one that runs a backward pass, works for the last one that had.
+    place_ = stream_->last_place = place_ ? place_ : stream_->last_place;
+    if (!recorder_.captures.empty()) {
+      lock_.unlock();
+      const uint64_t capture = recorder_.driver.capture_of(handle_);
+      lock_.lock();
+      if (capture) return pass_captured(capture);
+    }
+    take_turns(recorder_, stream_);
+    stream_->launcher = thread_.id();
+    ++stream_->calls_since_word;
+    switch (role_) {
+      case Role::copy:
+        return copy();
+      case Role::record_event:
+        return record_event();
+      case Role::wait_for_event:
+        return wait_for_event();
+      case Role::host_function:
+      case Role::stream_callback:
+        return call_on_host();
+      default:
+        return launch();
+    }
+  }
+
+ private:
+  bool is_kernel() const { return role_ == Role::launch || role_ == Role::launch_ex; }
+
+  int pass_unrecorded() {
+    if (role_ == Role::record_event) recorder_.events.erase(at_[0]);
+    Flights untracked;
+    if (is_kernel()) take_collectives(untracked);
+    for (const auto& flight : untracked) flight->finished = true;
+    lock_.unlock();
+    return in_.pass();
+  }
+
+  int pass_captured(uint64_t capture) {
+    if (role_ == Role::record_event) recorder_.events.erase(at_[0]);
+    if (is_kernel()) {
+      Label* label = kernel_label();
+      recorder_.captured[capture].add(label);
+      capture_collectives(recorder_.captured[capture]);
+    }
+    lock_.unlock();
+    return in_.pass();
+  }
+
+  Label* kernel_label() {
+    const Word kernel = at_[role_ == Role::launch ? 0 : 1];
+    const size_t hash = (kernel ^ reinterpret_cast<Word>(place_)) * 0x9e3779b97f4a7c15 >> 32;
+    Recorder::RecentLaunch& recent = recorder_.recent_launches[hash % recorder_.recent_launches.size()];
+    if (!recent.label || recent.kernel != kernel || recent.context != context_ || recent.place != place_) {
+      recent = {kernel, context_, place_, recorder_.label(name_of(kernel), place_)};
+    }
+    return recent.label;
+  }
+
+  const std::string* name_of(Word kernel) {
+    if (const auto known = recorder_.kernels.find({kernel, context_}); known != recorder_.kernels.end()) {
+      return known->second;
+    }
+    is_first_launch_ = true;
+    const bool is_function = recorder_.functions.contains(kernel);
+    lock_.unlock();
+    const std::string name = kernel ? recorder_.driver.name_of(kernel, is_function) : "";
+    lock_.lock();
+    return recorder_.kernels[{kernel, context_}] = recorder_.intern(name);
+  }
+
+  // Recording a wait is half of a launch's cost here, and it cannot block while the GPU keeps up.
+  bool may_find_queue_full() {
+    const uint32_t word = stream_->slot == kNone ? 0 : journal::load(stream_->context->words[stream_->slot]);
+    if (std::exchange(stream_->word_seen, word) != word) stream_->calls_since_word = 0;
+    const auto ops_ahead = static_cast<uint32_t>(stream_->submitted) - word;
+    return stream_->calls_since_word >= kSurelyFits || ops_ahead >= kSurelyFits;
+  }
+
+  // The marker's own call can find the queue full, so it is inside the wait.
+  int pass(bool with_marker, Blocks how = Blocks::as_call) {
+    Point own;
+    std::optional<BlockingCall> blocking;
+    if (!is_kernel() || may_find_queue_full()) {
+      own = {stream_, stream_->submitted};
+      blocking.emplace(recorder_, in_.call.words, place_, std::span(&own, 1), how);
+    }
+    marked_ = with_marker && mark(recorder_, *stream_, lock_);
+    lock_.unlock();
+    const int status = in_.pass();
+    lock_.lock();
+    return status;
+  }
+
+  // Before a copy or a wait, a marker only ends the doubt about kernels that came earlier.
+  int copy() {
+    const bool after_kernels = stream_->unmarked > 0;
+    const int status = pass(after_kernels && is_due(recorder_, *stream_), Blocks::as_copy);
+    stream_->unmarked += stream_->unmarked > 0;
+    return status;
+  }
+
+  int record_event() {
+    const Point point{stream_, stream_->submitted};
+    const int status = pass(false);
+    if (status == 0) recorder_.events[at_[0]] = point;
+    return status;
+  }
+
+  int wait_for_event() {
+    const bool after_collective = !stream_->ops.empty() && !stream_->ops.back().flights.empty();
+    const bool is_unknown = !recorder_.events.contains(at_[1]);
+    const int status = pass((after_collective || is_unknown) && stream_->unmarked > 0);
+    if (status != 0) return status;
+    if (const auto known = recorder_.events.find(at_[1]); known != recorder_.events.end()) {
+      follow(recorder_, stream_, known->second);
+    } else {
+      recorder_.append(stream_, {.kind = Op::Kind::follow_unknown, .marked = marked_});
+      stream_->wants_marker = true;
+    }
+    return status;
+  }
+
+  // The function may run before its launch returns, so the op is entered first.
+  int call_on_host() {
+    if (!at_[1]) return pass(false);
+    if (stream_->unmarked > 0 && is_due(recorder_, *stream_)) {
+      const Point before{stream_, stream_->submitted};
+      const BlockingCall blocking(recorder_, in_.call.words, place_, {&before, 1}, Blocks::as_call);
+      marked_ = mark(recorder_, *stream_, lock_);
+    }
+    auto function = std::shared_ptr<HostFunction>(new HostFunction{at_[1], at_[2], stream_, stream_->submitted + 1});
+    auto* handed_over = new std::shared_ptr(function);
+    at_[1] = role_ == Role::host_function ? reinterpret_cast<Word>(&run_host_function)
+                                          : reinterpret_cast<Word>(&run_stream_callback);
+    at_[2] = reinterpret_cast<Word>(handed_over);
+    Label* label = recorder_.label(recorder_.intern("host function"), place_);
+    recorder_.append(stream_,
+                     {.kind = Op::Kind::host_function, .marked = marked_, .label = label, .host_function = function});
+    const Point own{stream_, stream_->submitted};
+    const int status = in_.pass_blocking(lock_, in_.call.words, place_, {&own, 1}, Blocks::as_call);
+    if (status != 0) {
+      delete handed_over;
+      stream_->finish(function->number);
+    }
+    return status;
+  }
+
+  Op describe() {
+    Op op{.kind = is_kernel() ? Op::Kind::kernel : role_ == Role::launch_graph ? Op::Kind::graph : Op::Kind::value};
+    if (op.kind == Op::Kind::kernel) {
+      op.label = kernel_label();
+      take_collectives(op.flights);
+    } else if (op.kind == Op::Kind::value) {
+      op.label = recorder_.label(recorder_.intern("cuStreamWaitValue"), place_);
+    } else {
+      op.label = recorder_.label(recorder_.intern("CUDA graph"), place_);
+      if (const auto known = recorder_.graphs.find(at_[0]); known != recorder_.graphs.end()) op.graph = known->second;
+      for (size_t i = 0; op.graph && i < op.graph->collectives.size(); ++i) {
+        op.flights.push_back(start_flight(recorder_, op.graph->collectives[i]));
+      }
+    }
+    return op;
+  }
+
+  int launch() {
+    Op op = describe();
+    const bool stands_alone = op.kind == Op::Kind::value || !op.flights.empty() || recorder_.launches_block ||
+                              op.label->takes_marker(recorder_.tick);
+    const bool overdue = stream_->unmarked >= kLongestStride || !op.flights.empty();
+    const bool with_marker =
+        config_ && config_->may_start_early() ? overdue : stands_alone || is_due(recorder_, *stream_);
+    auto enter = [&] {
+      op.marked = marked_;
+      recorder_.append(stream_, std::move(op));
+      ++stream_->unmarked;
+      stream_->wants_marker |= stands_alone;
+      thread_.count_progress();
+    };
+
+    if (recorder_.launches_block) {
+      marked_ = mark(recorder_, *stream_, lock_);
+      enter();
+      const Point own{stream_, stream_->submitted};
+      const int status = in_.pass_blocking(lock_, "a blocking launch", place_, {&own, 1}, Blocks::likely);
+      if (status != 0) stream_->finish(own.count);
+      return status;
+    }
+    int status;
+    if (is_first_launch_) {  // It may load its module, which waits for every stream.
+      const std::vector<Point> all = busy_points(recorder_, context_);
+      const BlockingCall blocking(recorder_, "module load", place_, all, Blocks::as_call);
+      status = pass(with_marker);
+    } else {
+      status = pass(with_marker);
+    }
+    if (status == 0) enter();
+    return status;
+  }
+
+  const Intercepted& in_;
+  Recorder& recorder_;
+  const Role role_;
+  Word* const at_;
+  const LaunchConfig* const config_;
+  const Word handle_;
+  const Word context_;
+  journal::Thread& thread_;
+  const Place* place_;
+  Lock lock_;
+  std::shared_ptr<Stream> stream_;
+  bool is_first_launch_ = false;
+  bool marked_ = false;
+};
+
+}  // namespace
+
+int submit(const Intercepted& intercepted) {
+  return Submission(intercepted).run();
+}
+
+void mark_before_destroying(Recorder& recorder, Stream& stream, Lock& lock) {
+  const bool may_mark = stream.context->markers == Context::Markers::ready && stream.unmarked > 0;
+  if (!may_mark || !mark(recorder, stream, lock)) stream.finish(stream.submitted);
+}
+
+}  // namespace hangsafe::recorder
