@@ -11,6 +11,7 @@ import pytest
 import hangsafe as hs
 from hangsafe import nn
 from hangsafe._device import backends
+from hangsafe._device.cuda import dlpack
 from hangsafe.nn import functional as F
 from tests.cuda.test_capture import Net, batch
 
@@ -133,3 +134,28 @@ def test_a_class_out_of_range_names_its_line(wrap):
 def test_an_array_larger_than_a_staging_buffer_makes_the_round_trip():
     values = np.arange(9_000_001, dtype=np.int32)
     np.testing.assert_array_equal(hs.tensor(values, device="cuda").cpu().numpy(), values)
+
+
+def test_memory_is_counted_for_the_device_that_is_asked_for():
+    if hs.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    size, before = 1 << 20, hs.cuda.memory_allocated("cuda:1")
+    kept = hs.empty(size, dtype=hs.uint8, device="cuda:1")
+    hs.ones(1, device="cuda:0").item()
+    assert hs.cuda.memory_reserved("cuda:1") >= hs.cuda.memory_allocated("cuda:1") >= before + kept.numel()
+    hs.cuda.reset_peak_memory_stats("cuda:1")
+    assert hs.cuda.max_memory_reserved("cuda:1") >= size
+
+
+def test_memory_that_another_library_reads_is_not_reused_early():
+    backend = backends.get("cuda")
+    gpu, theirs, x = backend.gpu, backend.gpu.new_stream(), hs.ones(1000, device="cuda")
+    address, copied = x._array.pointer, hs.zeros(1000, device="cuda")
+    gpu.wait_for(theirs.ptr, backend.queue().record())
+    loan = dlpack._Loan(x._array.storage, backend.queue(), theirs.ptr)
+    gpu.copy(theirs.ptr, copied._array.pointer, address, 4000)
+    del x, loan
+    assert hs.full((1000,), 7.0, device="cuda").sum().item() == 7000
+    gpu.wait_for(backend.queue().lane.handle, gpu.record(theirs.ptr))
+    assert copied.sum().item() == 1000
+    assert not backend.queue()._held_for_others

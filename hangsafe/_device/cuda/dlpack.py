@@ -6,6 +6,7 @@ CuPy does not know bfloat16 without another package, so that passes through it a
 from __future__ import annotations
 
 import ctypes
+import sys
 from typing import TYPE_CHECKING, Any
 
 from hangsafe._base import capturing
@@ -14,10 +15,11 @@ from hangsafe._device.cuda.array import CudaArray, CudaStorage
 
 if TYPE_CHECKING:
     from hangsafe._device.cuda.backend import CudaBackend
+    from hangsafe._device.cuda.stream import Stream
 
 _UNSIGNED, _BFLOAT = 1, 4  # DLDataTypeCode
 _TYPE_CODE_OFFSET = 20  # in a DLTensor
-_NO_ORDERING, _LEGACY_STREAM = -1, 1  # as __dlpack__ numbers streams
+_NO_ORDERING, _LEGACY_STREAM, _PER_THREAD_STREAM = -1, 1, 2  # as __dlpack__ numbers streams
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
@@ -27,13 +29,28 @@ def _type_code(capsule: Any) -> ctypes.c_uint8:
     return ctypes.c_uint8.from_address(_capsule_pointer(capsule, b"dltensor") + _TYPE_CODE_OFFSET)
 
 
-def as_cupy(backend: CudaBackend, x: CudaArray) -> Any:
+def as_cupy(backend: CudaBackend, x: CudaArray, owner: object = None) -> Any:
     """A CuPy array on the same memory, with no ordering."""
     cupy, size = backend.gpu.cupy, x.dtype.itemsize
     extent = 1 + sum(max(length - 1, 0) * stride for length, stride in zip(x.shape, x.strides, strict=True))
-    memory = cupy.cuda.UnownedMemory(x.pointer, extent * size if x.pointer else 0, x.storage, backend.index)
+    memory = cupy.cuda.UnownedMemory(x.pointer, extent * size if x.pointer else 0, owner or x.storage, backend.index)
     dtype = "uint16" if x.dtype is dtypes.bfloat16 else x.dtype.host
     return cupy.ndarray(x.shape, dtype, cupy.cuda.MemoryPointer(memory, 0), tuple(s * size for s in x.strides))
+
+
+class _Loan:
+    """Lives as long as the consumer's array. The kernels that the consumer has launched may need the memory longer."""
+
+    def __init__(self, storage: CudaStorage, ours: Stream, theirs: int) -> None:
+        # Any thread may drop the array, and the legacy stream follows each thread's own.
+        self._ours, self._theirs = ours, _LEGACY_STREAM if theirs == _PER_THREAD_STREAM else theirs
+        # CuPy destroys a stream with its object. PyTorch and JAX keep theirs.
+        self._kept = storage, ours.gpu.cupy.cuda.get_current_stream()
+        self._is_finalizing = sys.is_finalizing
+
+    def __del__(self) -> None:
+        if not self._is_finalizing():
+            self._ours.hold_for(self._theirs, self._kept)
 
 
 def to_dlpack(backend: CudaBackend, x: CudaArray, stream: int | None) -> Any:
@@ -43,9 +60,11 @@ def to_dlpack(backend: CudaBackend, x: CudaArray, stream: int | None) -> Any:
         x.storage.on_overwrite()
     ours.read(x)
     x.storage.exported = True
+    loan = None
     if stream != _NO_ORDERING:
         backend.gpu.wait_for(stream or _LEGACY_STREAM, ours.record())
-    capsule = as_cupy(backend, x).__dlpack__(stream=_NO_ORDERING)
+        loan = _Loan(x.storage, ours, stream or _LEGACY_STREAM)
+    capsule = as_cupy(backend, x, loan).__dlpack__(stream=_NO_ORDERING)
     if x.dtype is dtypes.bfloat16:
         _type_code(capsule).value = _BFLOAT
     return capsule

@@ -6,9 +6,10 @@ each call, any of which can block behind a stuck kernel, and a launch costs a th
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from ctypes import byref, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any
 
@@ -20,6 +21,7 @@ LaunchSize = tuple[int, int, int, int]  # the grid, a block's threads, and its b
 
 _NOT_READY, _ALREADY_REGISTERED = 600, 712
 _MULTIPROCESSORS, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 16, 75, 76  # CUdevice_attribute
+_CAN_WRITE_64_BITS = 122  # another
 _MAX_DYNAMIC_SHARED = 8  # CUfunction_attribute
 _PORTABLE_AND_MAPPED = 3  # CU_MEMHOSTREGISTER_*
 _RELAXED = 2  # CUstreamCaptureMode: other threads, and our allocator, may go on calling CUDA
@@ -85,6 +87,9 @@ class Gpu:
         self.index = index
         self.is_only_gpu = count == 1
         self.activate()
+        self._context = c_void_p()
+        call("cuCtxGetCurrent", byref(self._context))
+        self._writes_64_bits = self._attribute(_CAN_WRITE_64_BITS)
         self.multiprocessors = self._attribute(_MULTIPROCESSORS)
         self.architecture = 10 * self._attribute(_CAPABILITY_MAJOR) + self._attribute(_CAPABILITY_MINOR)
         name = ctypes.create_string_buffer(256)
@@ -114,9 +119,20 @@ class Gpu:
             call("cuDevicePrimaryCtxRetain", byref(context), self.index)
             call("cuCtxSetCurrent", context)
 
+    @contextlib.contextmanager
+    def as_current(self) -> Iterator[None]:
+        """The same for a moment. CuPy's pools answer for whichever device is current."""
+        call("cuCtxPushCurrent_v2", self._context)
+        try:
+            yield
+        finally:
+            call("cuCtxPopCurrent_v2", byref(c_void_p()))
+
     def new_stream(self, urgent: bool = False) -> Any:
         """An object with the handle as `ptr`."""
-        return self.cupy.cuda.Stream(non_blocking=True, priority=-1 if urgent else 0)
+        stream = self.cupy.cuda.Stream(non_blocking=True, priority=-1 if urgent else 0)
+        _native.leave_stream(stream.ptr)
+        return stream
 
     def new_pool(self, on_growth: Callable[[Any], None]) -> Any:
         """A CuPy memory pool that passes each block that it gets from the driver to `on_growth`."""
@@ -174,7 +190,12 @@ class Gpu:
             _fail("cuLaunchKernelEx", status)
 
     def write_word(self, stream: int, address: int, value: int) -> None:
-        call("cuStreamWriteValue64_v2", c_void_p(stream), c_uint64(address), c_uint64(value), 0)
+        if self._writes_64_bits:
+            call("cuStreamWriteValue64_v2", c_void_p(stream), c_uint64(address), c_uint64(value), 0)
+            return
+        # The low half is the sequence, which waits go by, so it comes last.
+        for offset, half in (4, value >> 32), (0, value & 0xFFFFFFFF):
+            call("cuStreamWriteValue32_v2", c_void_p(stream), c_uint64(address + offset), c_uint(half), 0)
 
     def copy(self, stream: int, target: int, source: int, size: int) -> None:
         call("cuMemcpyAsync", c_uint64(target), c_uint64(source), c_size_t(size), c_void_p(stream))
@@ -184,6 +205,21 @@ class Gpu:
         call("cuEventCreate", byref(event.handle), c_uint(0 if timed else _NO_TIMING))
         call("cuEventRecord", event.handle, c_void_p(stream))
         return event
+
+    def record_foreign(self, stream: int) -> Any:
+        """On another library's stream, from any thread. None while that is being captured, or cannot take one."""
+        status = c_int()
+        with contextlib.suppress(CudaError), self.as_current():
+            call("cuStreamIsCapturing", c_void_p(stream), byref(status))
+            return None if status.value else self.record(stream)
+        return None
+
+    def has_passed(self, event: Any) -> bool:
+        mode = c_int(_RELAXED)  # or asking would break another library's capture
+        call("cuThreadExchangeStreamCaptureMode", byref(mode))
+        status = libraries.driver().cuEventQuery(event.handle)
+        call("cuThreadExchangeStreamCaptureMode", byref(mode))
+        return bool(status != _NOT_READY)
 
     def wait_for(self, stream: int, event: Any) -> None:
         call("cuStreamWaitEvent", c_void_p(stream), event.handle, 0)

@@ -68,24 +68,28 @@ class Memory:
         return [part for pool in list(self._pools) if not (releasable and pool.keeps_blocks) for part in pool.parts]
 
     def reserved(self) -> int:
-        return sum(part.total_bytes() for part in self._parts())
+        with self.backend.gpu.as_current():
+            return sum(part.total_bytes() for part in self._parts())
 
     def allocated(self) -> int:
-        return sum(part.used_bytes() for part in self._parts())
+        with self.backend.gpu.as_current():
+            return sum(part.used_bytes() for part in self._parts())
 
     def cached(self) -> int:
         """What `release` may be able to give back."""
-        return sum(part.free_bytes() for part in self._parts(releasable=True))
+        with self.backend.gpu.as_current():
+            return sum(part.free_bytes() for part in self._parts(releasable=True))
 
     def release(self) -> None:
         for stream in list(self.backend.streams):
             stream.release_finished()
-        for part in self._parts(releasable=True):
-            part.free_all_blocks()
-        for pool in list(self._pools):
-            if pool.is_retired and not any(part.total_bytes() for part in pool.parts):
-                with contextlib.suppress(ValueError):  # another thread got there first
-                    self._pools.remove(pool)
+        with self.backend.gpu.as_current():
+            for part in self._parts(releasable=True):
+                part.free_all_blocks()
+            for pool in list(self._pools):
+                if pool.is_retired and not any(part.total_bytes() for part in pool.parts):
+                    with contextlib.suppress(ValueError):  # another thread got there first
+                        self._pools.remove(pool)
 
     def allocate_after_release(self, pool: Pool, size: int) -> Any:
         gc.collect()

@@ -158,6 +158,7 @@ class Stream(Queue):
         self._place_markers()
         self._followed: dict[Stream, int] = {}
         self._held: collections.deque[tuple[int, Any]] = collections.deque()
+        self._held_for_others: collections.deque[tuple[int, Any, Any]] = collections.deque()
         self._releasing = threading.Lock()
         self._staged = 0
         self._window_end: int | None = None
@@ -184,7 +185,7 @@ class Stream(Queue):
         self.marks_kernels = settings.current().markers
 
     def allocate(self, size: int) -> Any:
-        if self._held:
+        if self._held or self._held_for_others:
             self.release_finished()
         try:
             return self.pool.malloc(size)
@@ -311,6 +312,10 @@ class Stream(Queue):
         if not self._has_finished(sequence):
             self._held.append((sequence, memory))
 
+    def hold_for(self, foreign: int, memory: Any) -> None:
+        """The same for another library's stream."""
+        self._held_for_others.append((foreign, self.gpu.record_foreign(foreign), memory))
+
     def _has_finished(self, sequence: int) -> bool:
         return self.words[PROGRESS] == sequence or self.node.reached((sequence + 1) & 0xFFFFFFFF)
 
@@ -319,6 +324,12 @@ class Stream(Queue):
             try:
                 while self._held and self._has_finished(self._held[0][0]):
                     self._held.popleft()
+                for _ in range(len(self._held_for_others)):
+                    foreign, event, memory = self._held_for_others.popleft()
+                    if event is None:
+                        self.hold_for(foreign, memory)
+                    elif not self.gpu.has_passed(event):
+                        self._held_for_others.append((foreign, event, memory))
             finally:
                 self._releasing.release()
 

@@ -1,6 +1,7 @@
 """Stands in for `driver.Gpu`, and for the calls into cuDNN and cuBLAS."""
 
 import collections
+import contextlib
 import ctypes
 import functools
 import itertools
@@ -20,6 +21,13 @@ CAPACITY = 2 << 30
 LAUNCH_KERNEL = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3, ctypes.POINTER(ctypes.c_void_p))
 
 
+class Current(threading.local):
+    index = 0
+
+
+current = Current()
+
+
 class Block:
     def __init__(self, pool, buffer):
         self.pool, self.buffer = pool, buffer
@@ -32,14 +40,23 @@ class Block:
 
 
 class Pool:
-    """Reuses the block that was freed last, which is the most likely to be still in use."""
+    """Reuses the block that was freed last, which is the most likely to be still in use.
 
-    def __init__(self, on_growth=lambda block: None):
+    Like CuPy's, it answers for the current device, and has nothing on any but its own.
+    """
+
+    def __init__(self, on_growth=lambda block: None, index=None):
+        self.index = index
         self.free = collections.defaultdict(list)
         self.used = self.total = 0
         self.on_growth = on_growth
 
+    @property
+    def is_current(self):
+        return self.index in (None, current.index)
+
     def malloc(self, size):
+        assert self.is_current, "memory was taken from another device"
         size = -(-size // 512) * 512 + 512
         try:
             return Block(self, self.free[size].pop())
@@ -53,17 +70,18 @@ class Pool:
         return Block(self, buffer)
 
     def free_all_blocks(self):
-        self.total -= sum(size * len(buffers) for size, buffers in self.free.items())
-        self.free.clear()
+        if self.is_current:
+            self.total -= sum(size * len(buffers) for size, buffers in self.free.items())
+            self.free.clear()
 
     def total_bytes(self):
-        return self.total
+        return self.total * self.is_current
 
     def used_bytes(self):
-        return self.used
+        return self.used * self.is_current
 
     def free_bytes(self):
-        return self.total - self.used
+        return self.total_bytes() - self.used_bytes()
 
 
 class Work:
@@ -91,7 +109,8 @@ class Work:
 
 class SimulatedGpu:
     all_memory = []  # noqa: RUF012
-    name, architecture, multiprocessors, is_only_gpu, out_of_memory = "simulator", 80, 2, True, MemoryError
+    name, architecture, multiprocessors, is_only_gpu, out_of_memory = "simulator", 80, 2, False, MemoryError
+    cupy = SimpleNamespace(cuda=SimpleNamespace(get_current_stream=lambda: None))
 
     def __init__(self, index):
         self.index = index
@@ -114,7 +133,15 @@ class SimulatedGpu:
             self.record(stream).finish()
 
     def activate(self):
-        pass
+        current.index = self.index
+
+    @contextlib.contextmanager
+    def as_current(self):
+        before, current.index = current.index, self.index
+        try:
+            yield
+        finally:
+            current.index = before
 
     def check(self, stream):
         pass
@@ -123,7 +150,7 @@ class SimulatedGpu:
         return SimpleNamespace(ptr=next(self.handles))
 
     def new_pool(self, on_growth):
-        return Pool(on_growth)
+        return Pool(on_growth, self.index)
 
     def memory_info(self):
         return CAPACITY, CAPACITY
@@ -153,6 +180,11 @@ class SimulatedGpu:
 
     def record(self, stream, timed=False):
         return self.enqueue(stream, lambda: None)
+
+    record_foreign = record
+
+    def has_passed(self, event):
+        return event.action is None
 
     def wait_for(self, stream, event):
         self.enqueue(stream, lambda: None, event)
@@ -219,7 +251,7 @@ def install(monkeypatch):
     monkeypatch.setattr(Stream, "wait", drain_and_wait)
     monkeypatch.setattr(leaving, "finish", lambda streams: None)
     monkeypatch.setattr(driver, "Gpu", SimulatedGpu)
-    monkeypatch.setattr(driver, "device_count", lambda: 1)
+    monkeypatch.setattr(driver, "device_count", lambda: 2)
     monkeypatch.setattr(libraries, "module", lambda name: None if name == "cupy" else module(name))
     monkeypatch.setattr(cudnn_plans, "convolve", convolve)
     monkeypatch.setattr(cublas, "gemm", gemm)
