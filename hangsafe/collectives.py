@@ -42,6 +42,7 @@ _MOST_OPS = 192
 _KEPT_FINISHED = 4
 _KEPT_UNFINISHED = 64  # the host runs ahead of the GPU, so the collective that is stuck may be well behind the latest
 _MOST_MEMBERS_TEXT = 60
+_LONGEST_HOST = 76  # that a record has room for
 
 _numbers = itertools.count(1)
 _exit_site: Site | None = None
@@ -53,6 +54,7 @@ class World:
     """This process as one rank of a job.
 
     `job` is the same text on all ranks and differs between jobs; by default the launcher's variables give it.
+    They also give `host`, where rank 0 runs, which is where `--peers auto` links the job's watchers.
     `on_abort(error)` is called on a thread of its own once a watcher has proven, and reported, that the job is stuck.
     """
 
@@ -63,6 +65,7 @@ class World:
         size: int,
         *,
         job: str | None = None,
+        host: str | None = None,
         on_abort: Callable[[Exception], object] | None = None,
     ) -> None:
         self.rank, self.size = rank, size
@@ -77,8 +80,10 @@ class World:
         self._ending: _native.Node | None = None
         self._listening: _native.Wait | None = None
 
-        job = job or launchers.job_identity(os.environ, os.getpid())
-        name = f"{library} {job} {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+        # torchrun's count of restarts is no part of this, since each node counts only the failures that it saw.
+        name = f"{library} {job or launchers.job_identity(os.environ)}"
+        host = launchers.first_host(os.environ) if host is None else host
+        self._host = host if 0 < len(host) <= _LONGEST_HOST and " " not in host else "-"
         _generations[name] = _generations.get(name, 0) + 1
         self._node = _native.Node("world", f"{_digest(name)}.{_generations[name]}", provable=False)
         self._show()
@@ -133,7 +138,7 @@ class World:
 
     def _show(self) -> None:
         words = (FORMAT, self._number, self._library, self.rank, self.size, self._state, int(self._complete))
-        self._node.detail = " ".join(map(str, words))
+        self._node.detail = " ".join(map(str, (*words, self._host)))
 
     def _listen(self, wait: _native.Wait, on_abort: Callable[[Exception], object]) -> None:
         try:

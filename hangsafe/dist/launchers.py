@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from hangsafe._base.launchers import first_host, launchers_of
 from hangsafe.dist.errors import DistError
 
 
@@ -17,21 +17,12 @@ class Place(NamedTuple):
     has_mpi: bool = False
 
 
-# The launcher, and its names for the rank, the world size and the local rank. Those that run inside others come first.
-_TORCHRUN = "torchrun", "RANK", ("WORLD_SIZE",), "LOCAL_RANK"
-_MPI = [
-    ("mpirun", "OMPI_COMM_WORLD_RANK", ("OMPI_COMM_WORLD_SIZE",), "OMPI_COMM_WORLD_LOCAL_RANK"),
-    ("mpirun", "PMI_RANK", ("PMI_SIZE",), "MPI_LOCALRANKID"),
-]
-_SRUN = "srun", "SLURM_PROCID", ("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"), "SLURM_LOCALID"
-
-
 def find_place(variables: Mapping[str, str]) -> Place:
     """Under MPI, RANK and WORLD_SIZE are taken as claims, which `hs.dist.init` checks against MPI's own numbers."""
     has_mpi = "TORCHELASTIC_RUN_ID" not in variables and any(
         name in variables for name in ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK")
     )
-    found = [names for names in (_TORCHRUN, *_MPI, _SRUN) if names[1] in variables]
+    found = launchers_of(variables)
     if not found:
         if _number(variables, "WORLD_SIZE", 1) != 1:
             raise DistError(f"WORLD_SIZE is {variables['WORLD_SIZE']}, but RANK is not set")
@@ -58,20 +49,17 @@ def _number(variables: Mapping[str, str], name: str, default: int) -> int:
 
 def meeting_point(variables: Mapping[str, str], port: int | None) -> tuple[str, int]:
     """Where rank 0 listens for the others, when there is no MPI to introduce them."""
-    host = variables.get("MASTER_ADDR") or _first_host(variables.get("SLURM_STEP_NODELIST", ""))
+    host = first_host(variables)
     if not host:
         raise DistError("MASTER_ADDR is not set: set it to the host of rank 0")
     if port is None and "MASTER_PORT" in variables:
-        # torchrun's own store may be listening on MASTER_PORT itself.
-        port = _number(variables, "MASTER_PORT", 0) + ("TORCHELASTIC_RUN_ID" in variables)
+        port = _number(variables, "MASTER_PORT", 0)
+        if "TORCHELASTIC_RUN_ID" in variables and 0 < port < 65536:
+            # torchrun's own store listens there, and the ports beside it are what people give to their other jobs.
+            port = port % 10000 + (20000 if 10000 <= port < 20000 else 10000)
     elif port is None and "SLURM_JOB_ID" in variables:
         job, step = _number(variables, "SLURM_JOB_ID", 0), _number(variables, "SLURM_STEP_ID", 0)
         port = 20000 + (job * 16 + step) % 10000
     if port is None or not 0 < port < 65536:
-        raise DistError(f"got the port {port} to meet rank 0 at: set MASTER_PORT to a free one, from 1 to 65534")
+        raise DistError(f"got the port {port} to meet rank 0 at: set MASTER_PORT to a free one, from 1 to 65535")
     return host, port
-
-
-def _first_host(hosts: str) -> str:
-    """From Slurm's short form: "gpu[07-09,12],big1" gives "gpu07"."""
-    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", hosts).partition(",")[0]

@@ -28,6 +28,9 @@ def variables(text):
         ("RANK=3 WORLD_SIZE=4 LOCAL_RANK=1", (3, 4, 1, "torchrun", False)),
         ("OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_RANK=1", (3, 4, 1, "mpirun", True)),
         ("PMI_RANK=3 PMI_SIZE=4 MPI_LOCALRANKID=1", (3, 4, 1, "mpirun", True)),
+        ("SLURM_PROCID=0 SLURM_NTASKS=4 SLURM_JOB_ID=7", (0, 1, 0, "", False)),  # an sbatch script
+        ("SLURM_PROCID=0 SLURM_NTASKS=4 SLURM_STEP_ID=4294967290", (0, 1, 0, "", False)),  # salloc's shell
+        ("SLURM_PROCID=0 SLURM_NTASKS=4 SLURM_STEP_ID=0", (0, 4, 0, "srun", False)),
         (SLURM, (5, 8, 1, "srun", False)),
         (f"{SLURM} PMIX_RANK=5", (5, 8, 1, "srun", True)),
         (f"{SLURM} PMIX_RANK=5 RANK=2 WORLD_SIZE=3 LOCAL_RANK=0 TORCHELASTIC_RUN_ID=x", (2, 3, 0, "torchrun", False)),
@@ -54,7 +57,10 @@ def test_bad_variables(text, message):
 def test_meeting_points():
     plain = variables("MASTER_ADDR=first MASTER_PORT=500")
     assert launchers.meeting_point(plain, None) == ("first", 500)
-    assert launchers.meeting_point({**plain, "TORCHELASTIC_RUN_ID": "x"}, None) == ("first", 501)
+    assert launchers.meeting_point({**plain, "TORCHELASTIC_RUN_ID": "x"}, None) == ("first", 10500)
+    for taken in 29500, 29501, 12355, 65535:
+        under_torchrun = {**plain, "MASTER_PORT": str(taken), "TORCHELASTIC_RUN_ID": "x"}
+        assert abs(launchers.meeting_point(under_torchrun, None)[1] - taken) >= 10000
     assert launchers.meeting_point(plain, 7) == ("first", 7)
     slurm = variables("SLURM_STEP_NODELIST=gpu[07-09,12],big1 SLURM_JOB_ID=2 SLURM_STEP_ID=1")
     assert launchers.meeting_point(slurm, None) == ("gpu07", 20033)

@@ -96,6 +96,7 @@ class Member:
     streams: list[Node] = field(default_factory=list)
     records_nccl: bool = False
     is_own_rank: bool = True  # else it is its process's place in one more NCCL communicator
+    first_host: str = ""  # where rank 0 runs, if the rank was told
 
     @property
     def ended(self) -> bool:
@@ -138,10 +139,11 @@ def members_of(nodes: Iterable[Node], pid: int, salt: int = 0) -> list[Member]:
     members: dict[str, Member] = {}
     for node in by_kind["world"]:
         match node.data.get("detail", "").split():
-            case [version, number, library, rank, size, state, complete, *_] if version == FORMAT:
+            case [version, number, library, rank, size, state, complete, *more] if version == FORMAT:
                 if rank.isdecimal() and size.isdecimal() and 0 < int(size) <= MOST_RANKS:
                     place = (node.name, library, int(rank), int(size))
                     members[number] = Member(*place, state, complete == "1", node, node.pid, "", threads, main)
+                    members[number].first_host = "".join(more[:1]).strip("-")
     for node in by_kind["world-end"]:
         if node.name in members:
             members[node.name].ending = node
