@@ -128,11 +128,10 @@ class ThreadEdges:
         asks = thread.call.kind == "futex" and thread.call.deadline and thread.tries > 1
         is_brief = asks and thread.call.deadline < self._scene.look.now_ns / 1e9 + limits.GIL_TRY_S
         others = (each for each in self._process.threads.values() if each is not thread)
-        return [
-            each
-            for each in others
-            if is_brief and each.has_rested and each.sample.stack and each.sample.stack.holds_gil
-        ]
+        # Taking a report's stacks wakes the holder, which goes back into the same call.
+        quiet_by = self._scene.now - self._scene.job.quiet_after
+        blocked = (each for each in others if each.has_rested or (each.tries <= 1 and each.quiet_since <= quiet_by))
+        return [each for each in blocked if is_brief and each.sample.stack and each.sample.stack.holds_gil]
 
     def _sleeps(self) -> None:
         scene, node, thread = self._scene, self._node, self._thread
