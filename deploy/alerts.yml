@@ -9,7 +9,11 @@ groups:
           severity: critical
         annotations:
           summary: "{{ $labels.job_name }} is deadlocked on {{ $labels.instance }} ({{ $labels.cause }})"
-          description: "It cannot go on. The watchdog's page names the lines, as does `hangsafe dump PID` on that host."
+          description: "It cannot go on. The report names the lines to read."
+          report: &report >-
+            {{ range printf "topk(1, hangsafe_incident_timestamp_seconds{instance=%q,job_name=%q,verdict=%q,cause=%q})"
+            $labels.instance $labels.job_name $labels.verdict $labels.cause | query -}}
+            http://{{ $labels.instance }}/incident?id={{ .Labels.incident }}{{ end }}
 
       - alert: HangsafeStalled
         expr: hangsafe_hung{verdict="stalled"} == 1
@@ -17,7 +21,8 @@ groups:
           severity: warning
         annotations:
           summary: "{{ $labels.job_name }} is stalled on {{ $labels.instance }} ({{ $labels.cause }})"
-          description: "Its root blocker shows no progress. The watchdog's page names it."
+          description: "Its root blocker shows no progress. The report names it."
+          report: *report
 
       # A series begins at 1 with its first incident, which `increase` alone would miss.
       - alert: HangsafeDeadlockEnded
@@ -32,7 +37,8 @@ groups:
           severity: info
         annotations:
           summary: "{{ $labels.job_name }} had a deadlock on {{ $labels.instance }} ({{ $labels.cause }})"
-          description: "It raised DeadlockError or was killed. The report is in the report directory."
+          description: "It raised DeadlockError or was killed."
+          report: *report
 
       - alert: HangsafeProcessStopped
         expr: hangsafe_process_stopped == 1

@@ -189,5 +189,11 @@ def dump(pid):
     return json.loads(subprocess.check_output([*HANGSAFE, "dump", str(pid), "--json", "--stall-after=1"], timeout=60))
 
 
+def top(env):
+    """The table for the journal directory in `env`. The low threshold only makes it look more often."""
+    command = [*HANGSAFE, "top", "--stall-after=0.5"]
+    return subprocess.check_output(command, env=os.environ | env, text=True, timeout=60)
+
+
 def blamed_lines(report):
     return {site["line"] for site in report["cause"]["sites"]}

@@ -33,7 +33,8 @@ Reporter::Reporter(std::vector<std::string> command, std::string journal_path, s
 }
 
 bool Reporter::has_other_watcher() const {
-  return journal::is_flocked(watcher_lock_) || journal::is_flocked(journal::watcher_lock_path(journal_path_));
+  return journal::is_flocked(watcher_lock_) || journal::is_flocked(journal::watcher_lock_path(journal_path_)) ||
+         journal::is_flocked(journal_path_ + ".claim");  // a daemon is taking over
 }
 
 bool Reporter::has_lost_watcher() const {

@@ -268,6 +268,7 @@ void Watchdog::finish() {
   if (!needed && !journal_.path().empty()) {
     ::unlink(journal_.path().c_str());
     ::unlink(journal::watcher_lock_path(journal_.path()).c_str());
+    ::unlink((journal_.path() + ".state").c_str());  // what a watcher that has gone had published
   }
 }
 

@@ -63,7 +63,11 @@ def address_identity(host: str, port: object, pid: int | str = "self") -> str:
         namespace = os.readlink(f"/proc/{pid}/ns/net")
     except OSError:
         namespace = ""
-    return f"{port} {host} {namespace} {_read('sys', 'kernel/random/boot_id').strip()}"
+    return f"{port} {host} {namespace} {boot_id()}"
+
+
+def boot_id() -> str:
+    return _read("sys", "kernel/random/boot_id").strip()
 
 
 def is_loopback(host: str) -> bool:

@@ -125,7 +125,9 @@ class _Tree:
     def _add(self, depth: int, text: str, parties: list[Node], quoted: Node) -> None:
         site = quoted.site or quoted.taken_at(parties[-1])
         described = [Party(self._ids[node], node.kind, node.name, node.pid) for node in parties]
-        self.links.append(Link(depth, text, site, described, at_fault=quoted in self._culprits))
+        onward = (self._stood_for(node) or node for node in self._next.get(parties[-1], []))
+        leads_to = [self._ids[node] for node in onward if node in self._told and node in self._ids]
+        self.links.append(Link(depth, text, site, described, quoted in self._culprits, leads_to=leads_to))
 
     def _name(self, node: Node) -> str:
         needs_pid = self._several_processes and node.kind == "thread" and not node.alias

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from .causes import explain, rule_for
 from .chain import chain_for
 from .hang import Hang
+from .ranks.story import ranks_at_fault
 from .report import Job, Report
 from .vocabulary import label
 
@@ -19,6 +20,7 @@ _PYTHON = re.compile(r"python[\d.]*t?")
 def describe(hang: Hang, job: Job) -> Report:
     """Everything that the graph alone can say. A watcher adds stacks and the environment."""
     summary, cause = explain(hang)
+    cause.ranks = sorted({member.rank for member in ranks_at_fault(hang)})
     chain = (rule_for(hang).chain or chain_for)(hang)
     seconds = round(hang.seconds, 3)
     # Nothing is known to wait for these, but a stuck kernel may be why a thread is not woken.

@@ -18,6 +18,7 @@ class Cause:
     kind: str
     hint: str = ""
     sites: list[Site] = field(default_factory=list)
+    ranks: list[int] = field(default_factory=list)  # those at fault
 
 
 @dataclass
@@ -38,6 +39,7 @@ class Link:
     parties: list[Party] = field(default_factory=list)
     at_fault: bool = False
     omitted: int = 0  # stands for this many lines that were left out
+    leads_to: list[int] = field(default_factory=list)  # the parties on other lines that its last party waits for
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,8 @@ class Thread:
     tid: int
     name: str
     holds_gil: bool = False
+    rank: int | None = None
+    host: str = ""  # empty for the one that the report was written on
 
 
 @dataclass
@@ -69,6 +73,8 @@ class Job:
     name: str = ""
     pid: int = 0  # of the process at fault
     main_pid: int = 0  # of the process that stands for the job, if that is another
+    id: str = ""
+    labels: dict[str, str] = field(default_factory=dict)  # what Slurm or Kubernetes knows it by
 
 
 @dataclass
@@ -103,6 +109,8 @@ class Report:
     events: list[Event] = field(default_factory=list)
     schedule: Schedule | None = None  # under which `hangsafe explore` found it
     facts: SavedFacts | None = None
+    id: str = ""  # the incident's
+    written_on: str = ""  # if this is only word of a report that another host's watcher wrote, that host
 
     def to_json(self) -> dict[str, Any]:
         return {"version": VERSION, **dataclasses.asdict(self)}

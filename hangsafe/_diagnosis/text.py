@@ -6,6 +6,7 @@ import shlex
 import textwrap
 
 from .chain import shortened
+from .ranks.telling import ranks_text
 from .report import Frame, Link, Report, Stack
 from .vocabulary import duration, listed
 
@@ -130,13 +131,20 @@ def _cut(text: str, room: int) -> str:
     return text if len(text) <= room else text[: room - 1] + "…"
 
 
+def ranks_of(stack: Stack) -> str:
+    """Such as "rank 3 on node-2", or nothing if its threads belong to no rank."""
+    ranks, hosts = {each.rank for each in stack.threads if each.rank is not None}, {each.host for each in stack.threads}
+    return ranks_text(ranks) + (f" on {hosts.pop()}" if len(hosts) == 1 and "" not in hosts else "") if ranks else ""
+
+
 def _stack(stack: Stack) -> list[str]:
     names = [
         f"{thread.name} (pid {thread.pid}, tid {thread.tid}{', holds the GIL' * thread.holds_gil})"
         for thread in stack.threads
     ]
     count = f"{len(names)} threads: " if len(names) > 1 else ""
-    return ["", printable(f"  {count}{listed(names)}"), *(printable(f"    {_frame(frame)}") for frame in stack.frames)]
+    heading = ": ".join(filter(None, [ranks_of(stack), f"{count}{listed(names)}"]))
+    return ["", printable(f"  {heading}"), *(printable(f"    {_frame(frame)}") for frame in stack.frames)]
 
 
 def _frame(frame: Frame) -> str:

@@ -71,7 +71,7 @@ def _watch(path, options):
     row_of(status), process_rows(status), has_owner(path)
     list(text_string_to_metric_families(Metrics(watcher).text().decode()))
     for record in watcher.incidents.records():
-        _show(record.report)
+        _show(watcher.incidents.report_of(record))
     return "read" if status.processes else "refused"
 
 

@@ -32,9 +32,9 @@ def test_a_job_that_began_earlier_outlives_one_daemon_and_is_found_by_the_next(t
             assert 'MainThread began to wait for var "batch"' in [event["text"] for event in report["events"]]
         with Daemon(tmp_path / "second", journals, QUICK) as second:
             second.until(lambda: second.metric("hangsafe_hung", job_name=env["SLURM_JOB_NAME"]) == 1)
-            index = second.get("/")[1]
-            pages = [second.get(f"/{link}")[1] for link in re.findall(r'href="((?:job|incident)\?id=\w+)"', index)]
-            assert len(pages) == 2
+            assert second.wait_for_report("stalled")["id"] == report["id"]  # this one keeps its reports elsewhere
+            index = second.until(lambda: 'id="incident-' in (page := second.get("/")[1]) and page)
+            pages = [second.get(f"/job?id={report['job']['id']}")[1], second.get(f"/incident?id={report['id']}")[1]]
             assert "state is-running" not in pages[0] and "<code>done()</code>" in pages[1]
             head = urllib.request.Request(f"http://127.0.0.1:{second.port}/healthz", method="HEAD")
             with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(head, timeout=60) as response:
@@ -118,7 +118,7 @@ def test_a_job_in_another_pid_namespace_is_known_by_its_outer_pid(tmp_path, jour
             job.wait_for("ready 1\n")
             report = daemon.wait_for_report("stalled")
             (outer,) = set(job.pids()) - {job.process.pid}
-            assert report["job"] == {"name": "job.py", "pid": outer, "main_pid": 0}
+            assert report["job"].items() >= {"name": "job.py", "pid": outer, "main_pid": 0}.items()
             assert {thread["pid"] for stack in report["threads"] for thread in stack["threads"]} == {outer}
             assert report["chain"][0]["site"]["code"] == "batch.wait()"
             assert daemon.metric("hangsafe_process_up", pid="1") is None

@@ -36,7 +36,7 @@ def test_the_alert_fires_and_resolves(tmp_path):
     subprocess.run(["promtool", "check", "config", DEPLOY / "prometheus.yml"], check=True, timeout=60)
     with contextlib.ExitStack() as stack:
         daemon = stack.enter_context(Daemon(tmp_path / "daemon", tmp_path / "journals", "--stall-after=1", timeout=100))
-        config = (DEPLOY / "prometheus.yml").read_text()
+        config = (DEPLOY / "prometheus.yml").read_text().replace('["127.0.0.1:9093"]', "[]")  # no Alertmanager
         (tmp_path / "prometheus.yml").write_text(config.replace("15s", "1s").replace(":9787", f":{daemon.port}"))
         shutil.copy(DEPLOY / "alerts.yml", tmp_path)
         command = ["prometheus", f"--config.file={tmp_path}/prometheus.yml", "--web.listen-address=127.0.0.1:0"]

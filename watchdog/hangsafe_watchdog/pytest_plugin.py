@@ -5,7 +5,6 @@ pytest loads this module in every run, so it imports nothing of hangsafe's until
 
 from __future__ import annotations
 
-import os
 import sys
 import threading
 from collections.abc import Generator
@@ -91,11 +90,11 @@ def _diagnosis(test: str, seconds: float, timed_by_alarm: bool) -> str:
     from hangsafe._base import settings
     from hangsafe._diagnosis.text import brief
 
-    from .evidence.procfs import Process
+    from .evidence.procfs import Process, own_pid
     from .evidence.trees import tree_job
     from .respond.sampling import diagnose_own
 
-    process = Process.find(os.getpid())
+    process = Process.find(own_pid())
     assert process is not None
     job = tree_job(process, settings.load({"HANGSAFE_STALL_AFTER": str(seconds / 3)}), owned=False)
     job.name = test

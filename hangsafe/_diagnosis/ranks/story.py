@@ -47,6 +47,23 @@ class Story:
     in_cycle: list[Waiter] = field(default_factory=list)
     uneven: tuple[Member, Op] | None = None  # a rank that has left a loop, and the call that another still makes in it
 
+    @property
+    def at_fault(self) -> list[Member]:
+        """Where ranks disagree, those outside the largest party."""
+        if self.uneven:
+            return [self.uneven[0]]
+        if members := [node.facts["member"] for node in self.culprits if "member" in node.facts]:
+            return members
+        meeting = self.culprits[0].facts.get("meeting") if self.culprits else None
+        parties: dict[object, list[Member]] = {}
+        for waiter in self.in_cycle:
+            parties.setdefault(waiter.node, []).append(waiter.member)
+        if meeting and meeting.state == "mismatch":
+            parties = {number: [op.group.member for op in ops] for number, ops in enumerate(meeting.variants)}
+        largest, *others = sorted(parties.values(), key=len, reverse=True) or [[]]
+        is_majority = others and len(largest) > len(others[0])
+        return [member for party in (others if is_majority else [largest, *others]) for member in party]
+
 
 def story_of(hang: Hang) -> Story | None:
     """None if no collective is part of the hang."""
@@ -54,6 +71,13 @@ def story_of(hang: Hang) -> Story | None:
     if facts.get("story", (None,))[0] is not hang:  # every rule asks
         facts["story"] = (hang, _story(hang))
     return facts["story"][1]
+
+
+def ranks_at_fault(hang: Hang) -> list[Member]:
+    if story := story_of(hang):
+        return story.at_fault
+    threads = [node for node in [*hang.roots, *hang.waiters] if node.kind == "thread" and "member" in node.facts]
+    return list(dict.fromkeys(node.facts["member"] for node in threads))
 
 
 def _story(hang: Hang) -> Story | None:

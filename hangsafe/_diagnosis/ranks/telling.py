@@ -295,6 +295,16 @@ class Teller:
 
     # The chain.
 
+    def _next_shown(self, start: Node, shown: dict[Node, Node]) -> list[int]:
+        """The parties that a node waits for, by way of those that the chain leaves out."""
+        graph = self._hang.graph
+        beyond, seen = graph.blockers(start), {start}
+        for node in beyond:
+            if node not in shown and node not in seen:
+                seen.add(node)
+                beyond += graph.blockers(node)
+        return list(dict.fromkeys(_party(shown[node], "").id for node in beyond if node in shown))
+
     def chain(self) -> list[Link]:
         from ..chain import chain_for
 
@@ -302,12 +312,15 @@ class Teller:
         at_fault = {waiter.thread for waiter in story.in_cycle}
         mismatch = story.culprits[0].facts.get("meeting") if story.culprits else None
         folded, tagged = _folded(story.waiters), _use_tags(story.waiters)
+        shown = {each.thread: alike[0].thread for alike in folded for each in alike}  # by the box that stands for it
+        shown |= {node: node for node in (self._outside_collectives() if story.in_cycle else story.culprits[:1])}
         for alike in folded[:_MOST_LINES]:
             first = alike[0]
             blamed = first.thread in at_fault or (first.meeting is mismatch and first.meeting.state == "mismatch")
             parties = [_party(first.thread, ranks_text(each.member.rank for each in alike)), _party(first.node, "")]
             parties[1].name = call_text(first.op)
             links.append(Link(0, _waiting(alike, tagged), _quoted(first.op.site), parties, blamed))
+            links[-1].leads_to = self._next_shown(first.node, shown)
             if first.op.group.device and first.thread.site and first.thread.site != first.op.site:
                 links.append(Link(1, "it blocks in a later GPU sync", _quoted(first.thread.site)))
             if story.in_cycle and (needed := self._needed(first.node)):
@@ -316,9 +329,8 @@ class Teller:
             links.append(Link(0, "…", omitted=len(folded) - _MOST_LINES))
         if story.in_cycle:
             for thread in self._outside_collectives()[:_MOST_LINES]:
-                links.append(
-                    Link(2, self._own_wait(thread), _quoted(thread.site), [_party(thread, label(thread))], True)
-                )
+                parties, leads_to = [_party(thread, label(thread))], self._next_shown(thread, shown)
+                links.append(Link(2, self._own_wait(thread), _quoted(thread.site), parties, True, leads_to=leads_to))
             return links
 
         culprit = story.culprits[0]

@@ -1,4 +1,4 @@
-"""The other hosts' watchers: the --peers option, and the route on which they ask for this host's ranks."""
+"""The other hosts' watchers: the --peers option."""
 
 from __future__ import annotations
 
@@ -6,14 +6,10 @@ import argparse
 import os
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ..console import UserError
-from ..evidence.ranks.exchange import EXCHANGE, ROUTE
-
-if TYPE_CHECKING:
-    from ..respond.watcher import Watcher
-    from ..serve.server import Request, Route
+from ..evidence.ranks.exchange import LISTED
+from ..evidence.ranks.hosts import Hosts
 
 DEFAULT_PORT = 9787
 
@@ -23,15 +19,23 @@ _ADDRESS = re.compile(r"(?P<host>[A-Za-z0-9_][\w.-]*|\[[0-9A-Fa-f:.]+\])(:(?P<po
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--peers",
-        metavar="HOST[:PORT],...|@FILE",
-        help=f"the watchers on a job's other hosts, or a hosts file (HANGSAFE_PEERS; default port {DEFAULT_PORT})",
+        metavar="auto|HOST[:PORT],...|@FILE",
+        help="link with the watchers on a job's other hosts: those that its launcher points to, which needs a token, "
+        f"or those in a list or a hosts file (HANGSAFE_PEERS; default port {DEFAULT_PORT})",
     )
 
 
-def start(arguments: argparse.Namespace, watcher: Watcher, token: str | None) -> dict[str, Route]:
+def start(arguments: argparse.Namespace, token: str | None) -> None:
     given = arguments.peers if arguments.peers is not None else os.environ.get("HANGSAFE_PEERS", "")
-    EXCHANGE.connect(addresses(given), token)
-    return {ROUTE: _answer}
+    if given.strip() != "auto":
+        LISTED.connect(addresses(given), token)
+    elif token:
+        Hosts.token = token
+    else:
+        raise UserError(
+            "--peers auto listens on the network, so it needs a token that is the same on every host: set "
+            "HANGSAFE_TOKEN, or give --token-file. `openssl rand -hex 16` makes one."
+        )
 
 
 def addresses(given: str) -> list[str]:
@@ -55,8 +59,3 @@ def _hosts_in(path: str) -> list[str]:
     if not hosts:
         raise UserError(f"--peers: {path} names no host")
     return hosts
-
-
-def _answer(request: Request) -> tuple[str, bytes]:
-    worlds, waiting = (list(filter(None, request.query.get(name, "").split(","))) for name in ("worlds", "waiting"))
-    return "application/json", EXCHANGE.answer(worlds, waiting)

@@ -13,8 +13,9 @@ from ..console import UserError
 from ..evidence.jobs import Job
 from ..evidence.journals import Journal, is_alive, remove_journal
 from ..evidence.launchers import name_of
-from ..evidence.locks import try_lock
-from ..evidence.procfs import Process, descendants
+from ..evidence.locks import CLAIM_SUFFIX, is_locked, try_lock
+from ..evidence.procfs import Process, descendants, own_pid
+from ..evidence.state_files import state_beside
 from ..respond.watcher import Watcher
 from .options import add_options, settings_from
 
@@ -26,6 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     settings, path = settings_from(arguments), arguments.journal
+    claim = Path(f"{path}{CLAIM_SUFFIX}")
     try:
         journal = Journal(path)
         if try_lock(Path(f"{path}.lock")) is None:
@@ -42,23 +44,26 @@ def main(arguments: argparse.Namespace) -> int:
     patience = settings.stall_after / 2 + 1
     needed_at = time.monotonic()
     while time.monotonic() - needed_at < patience:
+        is_claimed = is_locked(claim)  # before the look, which gives that daemon this one's reports
         journal.refresh()
         if watcher.look([job]):
             job.end()
             journal.refresh()
-        if not journal.alive:
+        if is_claimed or not journal.alive:
             break
         if journal.oldest_wait > settings.stall_after / 2:
             needed_at = time.monotonic()
         time.sleep(watcher.interval)
     if not journal.alive or not is_alive(path):
         remove_journal(path)
+    elif not is_locked(claim):
+        watcher.look([])  # which takes back what it has published
     return 0
 
 
 def _job_of(process: Process, journal_path: Path, settings: Settings) -> Job:
     def processes() -> list[Process]:
-        return [process, *descendants(process.pid, without=os.getpid())] if process.now() else []
+        return [process, *descendants(process.pid, without=own_pid())] if process.now() else []
 
     def journal_paths() -> list[Path]:
         """Its loader's workers may be part of its hang. They report their own."""
@@ -70,4 +75,6 @@ def _job_of(process: Process, journal_path: Path, settings: Settings) -> Job:
 
     command, variables = process.command(), dict(os.environ)
     name = name_of(command, variables)
-    return Job(name, process, journal_paths, processes, command, variables, settings=settings)
+    job = Job(name, process, journal_paths, processes, command, variables, settings=settings, is_partial=True)
+    job.state_paths = lambda: [state_beside(journal_path)]
+    return job

@@ -15,9 +15,10 @@ from hangsafe._base.settings import TRACER, Settings
 from ..console import UserError, say
 from ..evidence.jobs import Job
 from ..evidence.launchers import job_key, name_of
-from ..evidence.procfs import Process, own_pid_namespace
+from ..evidence.procfs import Process, own_pid, own_pid_namespace
 from ..evidence.recorders import recorder_variables
 from ..evidence.run_folder import RunFolder
+from ..evidence.state_files import RUN_STATE
 from ..evidence.trees import journal_processes, with_descendants
 from ..respond.supervisor import Supervisor, exit_like
 from ..respond.watcher import Watcher
@@ -48,16 +49,16 @@ def main(arguments: argparse.Namespace) -> int:
 
     with (
         contextlib.closing(Supervisor()) as supervisor,
-        contextlib.closing(RunFolder(settings.journal_dir, job_key(os.environ, os.getpid()))) as folder,
+        contextlib.closing(RunFolder(settings.journal_dir, job_key(os.environ, own_pid()))) as folder,
     ):
         watcher = Watcher(settings, notify=Path(settings.journal_dir))
-        api = peers.start(arguments, watcher, token)
+        peers.start(arguments, token)
 
         def serve() -> None:
             if settings.listen:
                 from ..serve.server import serve  # prometheus-client is slow to import
 
-                say(f"metrics at {serve(settings.listen, watcher, token, api)}/metrics")
+                say(f"metrics at {serve(settings.listen, watcher, token)}/metrics")
 
         def processes() -> list[Process]:
             others = with_descendants(journal_processes(folder.journal_paths())) if folder.shared else []
@@ -69,7 +70,7 @@ def main(arguments: argparse.Namespace) -> int:
         process = supervisor.start(command, variables)
         name = name_of(command, variables)
         job = Job(name, process, folder.journal_paths, processes, command, variables, leading, settings)
-        job.ranks = folder.shared
+        job.ranks, job.state_paths = folder.shared, lambda: [folder.path / RUN_STATE]
         exit_code = _supervise(job, supervisor, watcher, folder, serve)
     return exit_like(exit_code)
 

@@ -72,7 +72,9 @@ class _View:
     def _cells(self, row: Row) -> list[str]:
         (began, first), (ended, last) = (samples := self._steps.get(row.id, [(0, 0)]))[0], samples[-1]
         rate = f"{max(last - first, 0) / (ended - began) * 1e9:.1f}" if last and ended > began else ""
-        what = ": ".join(filter(None, [row.cause, *row.waits]))
+        site = row.incident and row.incident.site
+        told = row.waits or ([row.incident.summary] if row.incident else [])
+        what = ": ".join(filter(None, [f"{row.cause} at {site}" if site else row.cause, *told]))
         cells = [row.pid, row.user, row.name, row.state, row.processes, row.steps, rate, row.pending, row.oldest, what]
         return [printable(cell) for cell in cells]
 

@@ -46,17 +46,16 @@ def main(arguments: argparse.Namespace) -> int:
     settings, overruled = settings_from(arguments), chosen(arguments, *OWN_SETTINGS)
     token = token_from(arguments, settings)
     named = NamedJobs([process_from(pid) for pid in arguments.pid], arguments.match, settings, overruled)
+    peers.start(arguments, token)
     _prepare(settings)
 
     stop: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda number, frame: stop.append(number))
     discovery = Discovery(settings, overruled)
-    with contextlib.closing(Watcher(settings, paced=True)) as watcher:
-        watcher.incidents.load(Path(settings.report_dir))
-        api = peers.start(arguments, watcher, token)
+    with contextlib.closing(Watcher(settings, paced=True, archive=Path(settings.report_dir))) as watcher:
         _round(discovery, named, watcher)  # so that the first scrape is already right
-        url = serve(settings.listen or DEFAULT_ADDRESS, watcher, token, api)
+        url = serve(settings.listen or DEFAULT_ADDRESS, watcher, token)
         say(f"watching the jobs in {settings.journal_dir}; reports go to {settings.report_dir}")
         say(f"pages at {url}/ and metrics at {url}/metrics")
         while not stop:
@@ -73,10 +72,10 @@ def _round(discovery: Discovery, named: NamedJobs, watcher: Watcher) -> None:
             say(f"cannot look for jobs: {error}")
         watcher.errors += 1
         return
+    while discovery.notices:
+        watcher.incidents.add(*discovery.notices.pop(0))
     watcher.look(jobs)
     watcher.unreadable_journals = len(discovery.unreadable)
-    while discovery.notices:
-        watcher.incidents.add_notice(*discovery.notices.pop(0))
 
 
 def _prepare(settings: Settings) -> None:

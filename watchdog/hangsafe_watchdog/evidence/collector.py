@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import math
 import time
 from dataclasses import replace
@@ -13,7 +12,9 @@ from hangsafe import _native
 from hangsafe._diagnosis.facts import Look, ProcessSample, Recording, Seen, Wanted
 from hangsafe._diagnosis.graph import Node
 from hangsafe._diagnosis.ranks.records import Member, members_of
+from hangsafe._diagnosis.report import Stack
 
+from . import stacks
 from .jobs import Job
 from .journals import Journal, Journals
 from .outside.ends import Ends
@@ -21,7 +22,7 @@ from .outside.processes import Observed
 from .outside.spins import Spins
 from .outside.tree import Tree
 from .procfs import Process
-from .ranks.exchange import EXCHANGE
+from .ranks.hosts import Hosts
 from .recorded import Dead, recording_of
 
 _SHORTEST_INTERVAL_S = 0.15
@@ -29,15 +30,15 @@ _SAMPLES_A_STALL = 15
 _ENDS_S = 0.25  # in one sample; the rest are found in the next
 _MOST_STACKS = 8
 _OLD_COLLECTIVE_S = 0.2
-
-_numbers = itertools.count(1)
+_PLACES_S = 5.0  # a rank seldom leaves one world for another
 
 
 class Collector:
     def __init__(self, job: Job) -> None:
         self.journals = Journals(trusted=not job.discovered)
         self.tree = Tree(job.stall_after, job.may_inspect)
-        self._job, self._number = job, next(_numbers)
+        self.hosts = Hosts(job.name, self._stacks_of)
+        self._job = job
         self._dead, self._spins = Dead(), Spins()
         self._interval = max(job.stall_after / _SAMPLES_A_STALL, _SHORTEST_INTERVAL_S)
         self._clock = self._looked_at = self._sampled_at = self._cost = 0.0
@@ -46,7 +47,7 @@ class Collector:
         self._wanted = Wanted()  # by the last sample
         self._asked_at: dict[int, float] = {}
         self._places: dict[Path, list[Member]] = {}
-        self._placed_at = 0.0
+        self._placed_at = self._replaced_at = self._linked_at = 0.0
 
     def refresh(self) -> None:
         """Cheap, and due on every round."""
@@ -55,21 +56,27 @@ class Collector:
             self._members_in(each) for each in self.journals if each.alive
         ):
             self.offer([], final=True)  # the job is about to leave this watcher's scope
+        if not self._job.owned:
+            self.hosts.close()
+        elif time.monotonic() - self._linked_at >= 0.5:
+            self._linked_at = time.monotonic()
+            self.hosts.follow(self.ranks(), (each for seen in self._dead.ranks for each in seen.members(0)))
 
     def oldest_wait(self) -> float:
         """Seconds. Infinite while other hosts are part of a wait, since their answers take time too."""
         collectives = (each.status["oldest_waits"].get("collective", 0) for each in self.journals)
-        if EXCHANGE.peers and any(seconds > _OLD_COLLECTIVE_S for seconds in collectives):
-            return math.inf
-        if (asked := EXCHANGE.asked_for()) and asked & {
-            each.world for ranks in self.places().values() for each in ranks
-        }:
+        if self.is_asked() or (self.hosts.is_linked and any(seconds > _OLD_COLLECTIVE_S for seconds in collectives)):
             return math.inf
         return max((journal.oldest_wait for journal in self.journals), default=0.0)
 
     @property
     def records_cuda(self) -> bool:
         return any(each.records_cuda for each in self._samples)
+
+    def is_asked(self) -> bool:
+        """Whether another host wants to know of this job's ranks."""
+        asked = self.hosts.asked_for()
+        return bool(asked) and any(each.world in asked for ranks in self.places().values() for each in ranks)
 
     def is_due(self) -> bool:
         return time.monotonic() - self._sampled_at >= max(self._interval, 4 * self._cost)
@@ -90,7 +97,8 @@ class Collector:
         if not whole:
             return look
         recordings = self._recordings(wanted, now)
-        abroad = {world: EXCHANGE.abroad(world, waiting) for world, waiting in wanted.worlds.items() if EXCHANGE.peers}
+        hosts = self.hosts
+        abroad = {world: hosts.abroad(world, waiting) for world, waiting in wanted.worlds.items() if hosts.is_linked}
         deaths, ranks = tuple(self._dead.children), tuple(self._dead.ranks)
         return replace(
             look, now_ns=time.monotonic_ns(), recordings=recordings, deaths=deaths, ended_ranks=ranks, abroad=abroad
@@ -98,17 +106,38 @@ class Collector:
 
     def offer(self, living: list[Seen], final: bool = False) -> None:
         """Gives the other hosts this one's ranks, if they ask."""
-        everyone = [*living, *self._dead.ranks]
-        worlds = {node.name for seen in everyone for node in seen.nodes if node.kind == "world"}
-        if final or worlds & EXCHANGE.asked_for():
-            EXCHANGE.offer(self._number, worlds, everyone, self._job.owned, final)
+        self.hosts.offer([*living, *self._dead.ranks], self._job.owned, final)
 
     def places(self) -> dict[Path, list[Member]]:
         """Which ranks each journal is, for when no graph is built."""
-        if time.monotonic() - self._placed_at >= 1:
-            self._placed_at = time.monotonic()
-            self._places = {each.path: self._places.get(each.path) or self._members_in(each) for each in self.journals}
+        if (now := time.monotonic()) - self._placed_at >= 0.5:
+            known = {path: ranks for path, ranks in self._places.items() if ranks and ranks[-1].state != "joining"}
+            if now - self._replaced_at >= _PLACES_S:
+                self._replaced_at, known = now, {}
+            living = [each for each in self.journals if each.alive]
+            self._places = {
+                each.path: known[each.path] if each.path in known else self._members_in(each) for each in living
+            }
+            self._placed_at = now
         return self._places
+
+    def ranks(self) -> list[Member]:
+        """Those that run here. A job is searched for them once it has waited in a collective."""
+        statuses = [each.status for each in self.journals if each.alive]
+        if any("collective" in each["wait_durations"] or "collective" in each["oldest_waits"] for each in statuses):
+            self.places()
+        living = {each.path for each in self.journals if each.alive}
+        return [each for path, ranks in self._places.items() if path in living for each in ranks if each.running]
+
+    def _stacks_of(self, world: str, rank: int) -> list[Stack]:
+        """For another host. It runs on a server's thread, so it reads the journal by a handle of its own."""
+        for path, members in self._places.items():
+            if any((each.world, each.rank) == (world, rank) for each in members):
+                with contextlib.suppress(OSError, ValueError):
+                    with contextlib.closing(Journal(path, trusted=not self._job.discovered)) as journal:
+                        if (process := journal.process) and self._job.may_inspect(process):
+                            return stacks.python_stacks(process) or journal.stacks()
+        return []
 
     def _members_in(self, journal: Journal) -> list[Member]:
         try:

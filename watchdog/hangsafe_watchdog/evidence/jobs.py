@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import signal
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
+from hangsafe._base.launchers import boot_id
 from hangsafe._base.settings import Settings, load
+from hangsafe._diagnosis.masking import Mask
+from hangsafe._diagnosis.published import About
 
 from ..console import say
+from . import procfs
+from .launchers import labels_of
 from .owners import may_inspect
 from .procfs import Process
 
 TERM_GRACE_S = 5.0
 KILL_GRACE_S = 5.0
+_MOST_WORDS, _MOST_CHARACTERS = 200, 500  # of the command that the pages show
 
 
 @dataclass(eq=False)
@@ -35,6 +43,21 @@ class Job:
     discovered: bool = False  # known only through its journals, which are not trusted
     ranks: bool = False  # it is the tasks of one launch, each a process tree of its own
     changed: bool = False  # its files have changed, so it is due for a look
+    state_paths: Callable[[], list[Path]] = list  # where its one watcher publishes
+    is_partial: bool = False  # it may be only one process of a larger job
+
+    @cached_property
+    def about(self) -> About:
+        """Its id is the same for every watcher that finds it by the same process."""
+        process, mask = self.process, Mask(self.variables)
+        identity = f"{boot_id()} {process.pid or os.urandom(8).hex()} {process.start_ticks}"
+        return About(
+            id=hashlib.sha256(identity.encode()).hexdigest()[:12],
+            name=mask(self.name),
+            command=mask.command([word[:_MOST_CHARACTERS] for word in self.command[:_MOST_WORDS]]),
+            directory=mask(procfs.link(process.pid, "cwd")) if process.now() and self.may_inspect(process) else "",
+            labels=mask(labels_of(self.variables)),
+        )
 
     @property
     def stall_after(self) -> float:

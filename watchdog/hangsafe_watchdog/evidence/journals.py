@@ -19,7 +19,7 @@ from hangsafe._diagnosis.report import Stack
 
 from ..console import say
 from .owners import identify, outer_thread_ids
-from .procfs import own_pid_namespace
+from .procfs import pid_namespace
 
 if TYPE_CHECKING:
     from hangsafe._native import Snapshot
@@ -45,7 +45,7 @@ class Journal:
         self._incidents_read = 0
         self._last_moved_ns = 0
         self.is_open = True
-        self.contained = self.status["pid_namespace"] != own_pid_namespace()
+        self.contained = self.status["pid_namespace"] != pid_namespace()
         self.process = identify(self.status, None if trusted or not self.alive else self._inode)
         if not trusted and not self.alive and self.process and self.process.now():
             self.process = None  # nothing ties a living process to a journal that has no owner

@@ -9,6 +9,7 @@ import stat
 import time
 from pathlib import Path
 
+CLAIM_SUFFIX = ".claim"  # beside a journal: while it is locked, a daemon waits for the reporter to make way
 _ATTEMPTS = 5
 _SAFE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
 
@@ -21,7 +22,7 @@ def try_lock(path: Path, owner: int | None = None, attempts: int = _ATTEMPTS) ->
     try:
         descriptor = os.open(path, _SAFE | os.O_CREAT | os.O_EXCL, 0o600)
     except FileExistsError:
-        descriptor = _open_existing(path)
+        descriptor = open_existing(path)
     else:
         if owner is not None and owner != os.geteuid():
             with contextlib.suppress(OSError):
@@ -38,7 +39,7 @@ def try_lock(path: Path, owner: int | None = None, attempts: int = _ATTEMPTS) ->
 
 def is_locked(path: Path, against: int = fcntl.LOCK_SH) -> bool:
     try:
-        descriptor = _open_existing(path)
+        descriptor = open_existing(path)
     except OSError:
         return False
     try:
@@ -56,7 +57,7 @@ def flock(descriptor: int, mode: int) -> bool:
     return True
 
 
-def _open_existing(path: Path) -> int:
+def open_existing(path: Path) -> int:
     if stat.S_IFMT(path.lstat().st_mode) not in (stat.S_IFREG, stat.S_IFDIR):
         raise PermissionError(f"{path.name} is a link or a special file")
     return os.open(path, _SAFE)

@@ -57,10 +57,10 @@ def identify(status: Status, inode: int | None) -> Process | None:
 
     Given the journal's `inode`, a living process must also have that file mapped.
     """
-    if status["pid_namespace"] == procfs.own_pid_namespace():
-        process: Process | None = Process(status["pid"], status["start_ticks"])
-    else:
-        process = _find_in_namespace(status) if status["alive"] else None
+    is_contained = status["pid_namespace"] != procfs.pid_namespace()
+    if is_contained and not status["alive"]:
+        return None
+    process = locate(status["pid"], status["start_ticks"], status["pid_namespace"])
     if process is None:
         return None
     if not (living := process.now()):
@@ -69,6 +69,17 @@ def identify(status: Status, inode: int | None) -> Process | None:
     if not may_inspect(status["uid"], living) or (inode is not None and not _maps(living, inode)):
         return None
     return living
+
+
+def locate(pid: int, start_ticks: int, namespace: int) -> Process | None:
+    """The process that has that pid in that PID namespace, as this watcher knows it."""
+    if namespace == procfs.pid_namespace():
+        return Process(pid, start_ticks)
+    for outer in (int(name) for name in os.listdir("/proc") if name.isdecimal()):
+        if procfs.link(outer, "ns/pid") == f"pid:[{namespace}]" and _numbers(outer, "NSpid")[-1:] == [pid]:
+            process = Process.find(outer)
+            return process if process and process.start_ticks == start_ticks else None
+    return None
 
 
 def outer_thread_ids(pid: int) -> dict[int, int]:
@@ -139,15 +150,6 @@ def _groups_of(uid: int) -> list[int]:
         return [pwd.getpwuid(uid).pw_gid]
     except KeyError:
         return [65534]  # nogroup
-
-
-def _find_in_namespace(status: Status) -> Process | None:
-    namespace = f"pid:[{status['pid_namespace']}]"
-    for pid in (int(name) for name in os.listdir("/proc") if name.isdecimal()):
-        if procfs.link(pid, "ns/pid") == namespace and _numbers(pid, "NSpid")[-1:] == [status["pid"]]:
-            process = Process.find(pid)
-            return process if process and process.start_ticks == status["start_ticks"] else None
-    return None
 
 
 def _maps(process: Process, inode: int) -> bool:

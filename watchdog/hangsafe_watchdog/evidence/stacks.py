@@ -152,6 +152,10 @@ def _run_py_spy(process: Process, options: list[str], seconds: float) -> subproc
         raise _DumpError("the process has ended")
     if program is None:
         raise _DumpError("py-spy was not found; install it with `pip install py-spy`")
+    if not procfs.is_native():
+        raise _DumpError("py-spy needs a /proc of this PID namespace's own, as `unshare --mount-proc` gives")
+    if pauses and before.state == procfs.PAUSED:
+        raise _DumpError("another py-spy is reading it")
     if pauses and before.state in "Tt":
         raise _DumpError("the process is stopped by a signal or a debugger")
     try:

@@ -7,6 +7,7 @@ import os
 import re
 import time
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
 from hangsafe._base import settings
@@ -15,8 +16,10 @@ from . import procfs
 from .jobs import Job
 from .journals import Journal
 from .launchers import name_of
-from .procfs import Process
+from .procfs import Process, own_pid
+from .state_files import SUFFIX as STATE_SUFFIX
 
+TREE_PREFIX = "tree-"  # of the state of a job that has no journal to keep it beside
 # What a job's own variables decide, unless its watcher was told otherwise.
 OWN_SETTINGS = ("stall_after", "on_hang", "kill_after")
 _MATCH_EVERY_S = 2.0
@@ -47,12 +50,18 @@ class NamedJobs:
         for process in [process for process in self._jobs if not process.now()]:
             del self._jobs[process]
         jobs = dict.fromkeys(self._jobs.values(), True)
+        inner: dict[Job | None, list[Job]] = {}
         for job in discovered:
             outer = next((self._jobs[each] for each in self._lineage(job.process) if each in self._jobs), None)
             jobs[outer or job] = jobs.get(outer or job, True) and job.owned
+            inner.setdefault(outer, []).append(job)
         for job in self._jobs.values():
-            job.owned = jobs[job]
+            job.owned, job.state_paths = jobs[job], partial(self._state_paths, job.process, inner.get(job, []))
         return list(jobs)
+
+    def _state_paths(self, root: Process, inner: list[Job]) -> list[Path]:
+        own = Path(self._base.journal_dir, f"{TREE_PREFIX}{root.pid}-{root.start_ticks}{STATE_SUFFIX}")
+        return [path for job in inner for path in job.state_paths()] or [own]
 
     def _refresh(self) -> None:
         self._lineages.clear()
@@ -75,7 +84,7 @@ def with_descendants(roots: list[Process]) -> list[Process]:
         children.setdefault(process.parent, []).append(process)
     for process in found:
         found += children.pop(process.pid, [])
-    return [process for process in dict.fromkeys(found) if process.pid != os.getpid() or process in roots]
+    return [process for process in dict.fromkeys(found) if process.pid != own_pid() or process in roots]
 
 
 def journal_processes(paths: Iterable[Path]) -> list[Process]:
@@ -97,7 +106,7 @@ def ancestors(process: Process) -> list[Process]:
 
 def matching(pattern: re.Pattern[str]) -> list[Process]:
     """The topmost processes whose command line matches, other than hangsafe's commands and this one's ancestors."""
-    me = Process.find(os.getpid())
+    me = Process.find(own_pid())
     unwanted = {me, *ancestors(me)} if me else set()
     commands = {process: procfs.read(process.pid, "cmdline").replace("\0", " ") for process in _everyone()}
     found = {

@@ -13,6 +13,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -64,6 +65,13 @@ class Outcome:
 def run(case: Case, cancelled: threading.Event) -> Outcome:
     if cancelled.is_set():
         return Outcome(None, None, 0, "")
+    with hanging(case, cancelled) as outcome:
+        return outcome
+
+
+@contextlib.contextmanager
+def hanging(case: Case, cancelled: threading.Event, journal_dir: str = "") -> Iterator[Outcome]:
+    """A job that has hung stays so inside. With a `journal_dir`, the daemon that watches there sees it."""
     # A GPU can write its markers only into a journal that is in memory.
     memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
     with _temporary_folder(None) as name, _temporary_folder(memory) as journals:
@@ -71,7 +79,7 @@ def run(case: Case, cancelled: threading.Event) -> Outcome:
         reports, log = folder / "reports", folder / "output"
         started = time.monotonic()
         timeout = case.timeout or (TIMEOUT_S if case.verdict else float("inf"))
-        watcher = _start(case, folder, journals, reports, log)
+        watcher = _start(case, folder, journal_dir or journals, reports, log)
         mapped: set[str] = set()
         try:
             while True:
@@ -81,10 +89,11 @@ def run(case: Case, cancelled: threading.Event) -> Outcome:
                 report, seconds = _first_hang(reports), time.monotonic() - started
                 if report or is_over or seconds > timeout or cancelled.wait(_POLL_S):
                     break
+            yield (outcome := Outcome(report, None, seconds, ""))
         finally:
             end_watcher(watcher)
             segments.remove(mapped)
-        return Outcome(report, watcher.returncode if is_over else None, seconds, _tail(log))
+        outcome.exit_code, outcome.output = watcher.returncode if is_over else None, _tail(log)
 
 
 def _temporary_folder(parent: str | None) -> tempfile.TemporaryDirectory[str]:

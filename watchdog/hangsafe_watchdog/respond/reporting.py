@@ -16,16 +16,20 @@ from hangsafe._diagnosis.describe import describe
 from hangsafe._diagnosis.facts import Look
 from hangsafe._diagnosis.hang import Hang
 from hangsafe._diagnosis.masking import Mask
+from hangsafe._diagnosis.ranks.records import Member
+from hangsafe._diagnosis.ranks.story import ranks_at_fault
 from hangsafe._diagnosis.sites import Site
 from hangsafe._diagnosis.text import brief
 from hangsafe._diagnosis.timeline import events_before
 
 from ..console import say, show
 from ..evidence import procfs, stacks
+from ..evidence.collector import Collector
 from ..evidence.jobs import Job
 from ..evidence.journals import Journal, Journals
 from ..evidence.owners import quoting_as
 from ..evidence.procfs import Process
+from ..evidence.ranks.exchange import reason_for
 from ..judge import saved
 from . import gpu_health, report_files
 from .environment import environment_of
@@ -35,6 +39,7 @@ if TYPE_CHECKING:
 
 ON_REPORT_DEADLINE_S = 30.0
 _MAX_PAUSED = 4
+_MAX_ABROAD = 8
 
 
 def sighting(hang: Hang, job: Job, journals: Journals) -> model.Report:
@@ -55,9 +60,10 @@ def sighting(hang: Hang, job: Job, journals: Journals) -> model.Report:
 
 
 def complete(
-    hang: Hang, job: Job, journals: Journals, over: bool, spared: Container[int], looks: list[Look]
+    hang: Hang, job: Job, collector: Collector, over: bool, spared: Container[int], looks: list[Look]
 ) -> model.Report:
     """`over` says that the waits have ended since. The `spared` pids are not paused for their native stacks."""
+    journals = collector.journals
     involved = _involved(hang, job, journals)
     if over and hang.graph.stacks:
         dumps, late = stacks.Dumps(hang.graph.stacks), False
@@ -72,6 +78,7 @@ def complete(
     _match_threads(hang, dumps.stacks, locate=not late)
 
     report = sighting(hang, job, journals)
+    _add_ranks(hang, collector, dumps)
     report.threads = stacks.folded(dumps.stacks)
     report.notes += dumps.notes
     report.facts = saved.packed(looks, job.stall_after, job.settings.kill_after, Mask(job.variables))
@@ -85,6 +92,25 @@ def complete(
         if health.facts:
             report.environment["gpus"] = health.facts
     return report
+
+
+def _add_ranks(hang: Hang, collector: Collector, dumps: stacks.Dumps) -> None:
+    """Says whose each stack is, fetches those of the ranks at fault on other hosts, and puts those at fault first."""
+    at_fault = ranks_at_fault(hang)
+    ranks = {member.pid: member.rank for member in [*collector.ranks(), *at_fault] if member.size > 1}
+    for thread in (thread for stack in dumps.stacks for thread in stack.threads):
+        thread.rank = ranks.get(thread.pid)
+
+    def fetch(member: Member) -> None:
+        try:
+            dumps.stacks.extend(collector.hosts.stacks(member))
+        except (OSError, ValueError) as error:
+            dumps.notes.append(f"no stacks for rank {member.rank} on {member.host}: {reason_for(error)}.")
+
+    with ThreadPoolExecutor(_MAX_ABROAD) as pool:
+        list(pool.map(fetch, [member for member in at_fault if member.host and member.running][:_MAX_ABROAD]))
+    blamed = {member.rank for member in at_fault}
+    dumps.stacks.sort(key=lambda stack: stack.threads[0].rank not in blamed)
 
 
 def only_in_collectives(hang: Hang) -> set[int]:

@@ -3,56 +3,76 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import threading
 from collections.abc import Iterator
 from pathlib import Path
 
 from hangsafe._diagnosis import deaths
 from hangsafe._diagnosis.causes import explain
+from hangsafe._diagnosis.describe import timestamp
 from hangsafe._diagnosis.facts import Look
 from hangsafe._diagnosis.hang import Hang
 from hangsafe._diagnosis.masking import Mask, masked_report
+from hangsafe._diagnosis.published import Incident
 from hangsafe._diagnosis.ranks.records import Member
-from hangsafe._diagnosis.ranks.story import story_of
-from hangsafe._diagnosis.report import Report
+from hangsafe._diagnosis.report import Cause, Report
 
 from ..console import say
+from ..evidence.collector import Collector
 from ..evidence.jobs import Job
-from ..evidence.journals import Journal, Journals
+from ..evidence.journals import Journal
 from . import reporting
 from .environment import environment_of
-from .incidents import IncidentLog, notify_daemon
+from .incidents import IncidentLog, Outbox
 
 STACKS_PATIENCE_S = 2.0
 
 
 class Responder:
-    def __init__(self, job: Job, journals: Journals, log: IncidentLog, notify: Path | None) -> None:
+    """`outbox` is for a watcher that is not the daemon."""
+
+    def __init__(self, job: Job, collector: Collector, log: IncidentLog, outbox: Outbox | None) -> None:
         self._job = job
-        self._journals = journals
+        self._collector, self._journals = collector, collector.journals
         self._log = log
-        self._notify = notify
+        self._outbox = outbox
         self._unannounced: list[Path] = []
         self._unwritten = 0
 
-    def report(self, hang: Hang, over: bool, is_ours: bool, looks: list[Look]) -> None:
+    def report(self, hang: Hang, incident: Incident, over: bool, is_ours: bool, looks: list[Look]) -> None:
         """`is_ours` is false if another host's watcher is to report it."""
-        if self._job.owned and is_ours:
-            try:
-                with self._summary_if_late(hang):
-                    spared = reporting.only_in_collectives(hang)
-                    report = reporting.complete(hang, self._job, self._journals, over, spared, looks)
-            except Exception as error:  # the verdict is worth more than the stacks
-                report = reporting.sighting(hang, self._job, self._journals)
-                report.notes.append(f"there are no stacks, because of an internal error: {error!r}.")
-            self._publish(report)
+        if not (self._job.owned and is_ours):
+            report = reporting.sighting(hang, self._job, self._journals)
+            report.notes.append("another host's watcher writes this incident's report, with the stacks.")
+            report.written_on = "another host"
+            self._keep(self._finished(report, incident))
             return
-        report = reporting.sighting(hang, self._job, self._journals)
-        report.notes.append("another watcher writes this incident's report, with the stacks.")
-        pids = {pid for journal in self._journals for pid in (journal.pid, journal.status["pid"])}
-        self._log.add_sighting(self._masked(report), self._job.uid, {report.job.pid, *pids})
+        try:
+            with self._summary_if_late(hang):
+                spared = reporting.only_in_collectives(hang)
+                report = reporting.complete(hang, self._job, self._collector, over, spared, looks)
+        except Exception as error:  # the verdict is worth more than the stacks
+            report = reporting.sighting(hang, self._job, self._journals)
+            report.notes.append(f"there are no stacks, because of an internal error: {error!r}.")
+        self._publish(self._finished(report, incident))
 
-    def report_death(self, journal: Journal) -> None:
+    def lacks_report_of(self, incident: Incident) -> bool:
+        """A daemon's links must lead somewhere, even if the one before it kept its reports in another folder."""
+        return self._outbox is None and all(each.incident.id != incident.id for each in self._log.records())
+
+    def relay(self, incident: Incident, host: str, concerns_this_host: bool) -> None:
+        """One that the watcher of rank 0 has reported."""
+        note = f"the whole report, with the stacks, was written by rank 0's watcher on {host}."
+        cause = Cause(incident.cause, sites=[incident.site] if incident.site else [], ranks=incident.ranks)
+        report = Report(incident.verdict, incident.summary, cause, timestamp(), notes=[note], written_on=host)
+        report.job.name = self._job.name
+        self._keep(self._finished(report, incident))
+        if concerns_this_host and incident.verdict != "slow":
+            say(f"{incident.summary} The report is on {host}.")
+
+    def report_death(self, journal: Journal, is_news: bool) -> None:
+        """One that is not news follows a hang or another death, and a report of it would bury that."""
         process = journal.process or self._job.process
         snapshot = journal.reader.snapshot()
         main_tid, snapshot["pid"] = snapshot["pid"], journal.pid
@@ -62,13 +82,11 @@ class Responder:
         if report is None:
             return
         report.environment = environment_of(self._job, process)
-        report = self._masked(report)
-        if not self._job.owned:
-            self._log.add(report, self._job.uid)
-        elif self._job.discovered:
-            self._publish(report)
-        else:
+        report = self._finished(report, Incident(os.urandom(6).hex(), report.verdict, report.cause.kind))
+        if not self._job.discovered:
             say(report.summary)  # whoever is at the job's terminal has usually done it
+        if is_news:
+            (self._publish if self._job.discovered else self._keep)(report)
 
     def raise_in(self, hang: Hang, serial: int | None) -> None:
         """A deadlock that one journal proves is raised by that process's own watchdog, so this is for the rest."""
@@ -81,20 +99,19 @@ class Responder:
                 if journal.pid == victim.pid and journal.alive:
                     journal.reader.fail_wait(serial, summary)
 
-    def tell_ranks(self, hang: Hang, members: list[Member]) -> None:
-        """Every rank here that can be told. Their communicators are of no more use, waiting or not."""
-        story = story_of(hang)
-        worlds = {waiter.member.world for waiter in story.waiters} if story else set()
+    def tell_ranks(self, incident: Incident, members: list[Member]) -> None:
+        """Every one of these that can be told. Their communicators are of no more use, waiting or not."""
         journals = {journal.pid: journal for journal in self._journals if journal.alive}
-        threads = [thread for member in members if member.world in worlds for thread in member.threads]
+        threads = [thread for member in members for thread in member.threads]
         listeners = [each for each in threads if each.wait and each.wait["kind"] == "abort" and each.pid in journals]
-        summary = self._summary(hang) if listeners else ""
         for each in listeners:
             with contextlib.suppress(OSError, ValueError):
-                journals[each.pid].reader.fail_wait(each.wait["serial"], summary)  # type: ignore[index]
+                journals[each.pid].reader.fail_wait(each.wait["serial"], incident.summary)  # type: ignore[index]
 
     def finish(self) -> int:
         """Comes after the raise, which must not wait for a user's command. Returns how many reports went unwritten."""
+        if self._outbox:
+            self._outbox.deliver()
         while self._unannounced:
             path = self._unannounced.pop(0)
             if command := self._job.settings.on_report:
@@ -102,8 +119,11 @@ class Responder:
         unwritten, self._unwritten = self._unwritten, 0
         return unwritten
 
-    def _masked(self, report: Report) -> Report:
-        return masked_report(report, self._job.variables)
+    def _finished(self, report: Report, incident: Incident) -> Report:
+        report.id, report.job.id, report.job.labels = incident.id, self._job.about.id, self._job.about.labels
+        report = masked_report(report, self._job.variables)
+        incident.take_words_from(report)
+        return report
 
     def _summary(self, hang: Hang) -> str:
         with reporting.quoting(self._job, self._journals, self._job.process):
@@ -124,12 +144,16 @@ class Responder:
         finally:
             timer.cancel()
 
+    def _keep(self, report: Report, path: Path | None = None) -> None:
+        if self._job.owned:  # else the job's own watcher sends its report
+            self._log.add(report, self._job.uid, path)
+            if self._outbox:
+                self._outbox.put(report)
+
     def _publish(self, report: Report) -> None:
-        report = self._masked(report)
-        self._log.add(report, self._job.uid)
-        if self._notify:
-            notify_daemon(report, self._notify)
-        if path := reporting.publish(report, self._job):
+        path = reporting.publish(report, self._job)
+        self._keep(report, path)
+        if path:
             self._unannounced.append(path)
         else:
             self._unwritten += 1

@@ -46,7 +46,7 @@ def diagnose(job: Job) -> model.Report:
     collector, graph, hang, looks = observe(job, job.stall_after * 1.5 + 1)
     if hang is None:
         return masked_report(_nothing_stuck(job, collector.journals, graph, time.monotonic() - began), job.variables)
-    report = reporting.complete(hang, job, collector.journals, False, (), looks)
+    report = reporting.complete(hang, job, collector, False, (), looks)
     if hang.verdict == "stalled":
         report.notes.append(f"this rests on {duration(time.monotonic() - began)} of watching; --stall-after sets more.")
     return masked_report(report, job.variables)

@@ -19,7 +19,7 @@ import sys
 import threading
 
 from ..console import UserError
-from ..evidence.procfs import Process, descendants
+from ..evidence.procfs import Process, descendants, find_child, own_pid
 
 _PR_SET_CHILD_SUBREAPER = 36
 _ENDING = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
@@ -32,6 +32,7 @@ class Supervisor:
     def __init__(self) -> None:
         self.told_to_end = False
         self._child: Process | None = None
+        self._child_pid = 0  # for system calls
         self._witness: _GroupWitness | None = None
         self._child_changed = threading.Event()
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
@@ -45,7 +46,7 @@ class Supervisor:
             exit_code = 127 if error.errno == errno.ENOENT else 126  # as a shell has it
             advice = f"; did you mean `python {command[0]}`?" if command[0].endswith(".py") else ""
             raise UserError(f"cannot run {command[0]!r}: {error.strerror}{advice}", exit_code) from None
-        self._child = Process.find(pid) or Process(pid, 0)
+        self._child, self._child_pid = find_child(pid) or Process(pid, 0), pid
         if self._witness is None:
             # After the job, so that a signal which came too early for the job is one that the witness has not seen.
             self._witness = _GroupWitness()
@@ -53,7 +54,7 @@ class Supervisor:
         return self._child
 
     def processes(self) -> list[Process]:
-        return descendants(os.getpid(), without=self._witness.pid if self._witness else 0)
+        return descendants(own_pid(), without=self._witness.pid if self._witness else 0)
 
     def wait(self, seconds: float) -> int | None:
         """The job's exit code as `subprocess` gives it, or None if it is still running."""
@@ -62,7 +63,7 @@ class Supervisor:
         exit_code = None
         with contextlib.suppress(ChildProcessError):
             while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
-                if self._child and reaped[0] == self._child.pid:
+                if reaped[0] == self._child_pid:
                     exit_code = os.waitstatus_to_exitcode(reaped[1])
         return exit_code
 
@@ -95,7 +96,7 @@ class Supervisor:
 
     def _child_is_in_our_group(self) -> bool:
         with contextlib.suppress(ProcessLookupError):
-            return self._child is not None and os.getpgid(self._child.pid) == os.getpgrp()
+            return self._child is not None and os.getpgid(self._child_pid) == os.getpgrp()
         return False
 
 
@@ -138,7 +139,7 @@ class _GroupWitness:
             bufsize=0,
             cwd="/",
         )
-        self.pid = self._process.pid
+        self.pid = (find_child(self._process.pid) or self._process).pid
 
     def also_got(self, number: int) -> bool:
         assert self._process.stdin and self._process.stdout

@@ -13,7 +13,7 @@ from hangsafe._base.settings import Settings
 from ..evidence.collector import Collector
 from ..evidence.jobs import Job
 from ..judge.job_watch import JobStatus, JobWatch
-from .incidents import IncidentLog
+from .incidents import IncidentLog, Outbox
 from .responder import Responder
 
 __all__ = ["JobStatus", "Watcher"]
@@ -33,27 +33,35 @@ class _Slot:
 
 
 class Watcher:
-    """`notify` is a journal directory whose daemon is to hear of each report.
+    """`notify` is a journal directory whose daemon is to hear of each report. The daemon gives an `archive`.
 
     A `paced` watcher keeps within CPU_BUDGET. It reports and ends jobs on other threads, so that no job holds up
     the rest.
     """
 
-    def __init__(self, settings: Settings, notify: Path | None = None, paced: bool = False) -> None:
+    def __init__(
+        self, settings: Settings, notify: Path | None = None, paced: bool = False, archive: Path | None = None
+    ) -> None:
         self.interval = min(max(settings.stall_after / 10, 0.05), 0.25)
         self.statuses: list[JobStatus] = []
-        self.incidents = IncidentLog()
+        self.incidents = IncidentLog(archive)
         self.looked_at = time.monotonic()
         self.errors = 0
         self.unreadable_journals = 0
         self.doomed_pids: set[int] = set()  # those involved in the hangs that the last look said to end jobs for
-        self._notify = notify
+        self._outbox = Outbox(notify) if notify else None
         self._slots: dict[Job, _Slot] = {}
         self._pool = ThreadPoolExecutor(_RESPONDERS, "responder") if paced else None
 
     def look(self, jobs: Iterable[Job]) -> list[Job]:
         """Call every `interval` seconds. Returns the jobs for the caller to end, which is none if `paced`."""
-        self._slots = {job: self._slots.get(job) or self._new_slot(job) for job in jobs}
+        earlier, self._slots = self._slots, {job: self._slots.get(job) or self._new_slot(job) for job in jobs}
+        for job in earlier.keys() - self._slots.keys():
+            slot = earlier[job]
+            if slot.response:
+                slot.response.add_done_callback(lambda _, watch=slot.watch: watch.close())  # type: ignore[misc]
+            else:
+                slot.watch.close()
         doomed = []
         self.doomed_pids = set()
         now = time.monotonic()
@@ -65,11 +73,13 @@ class Watcher:
             slot.watch.look()
             slot.watch.respond()
             self._update(slot)
-            if slot.watch.fatal:
+            if slot.watch.doomed:
                 doomed.append(job)
-                self.doomed_pids |= {node.pid for node in slot.watch.fatal.reached}
-        self.statuses = [slot.status for slot in self._slots.values()]
-        self.incidents.keep_counts_of({job.name for job in self._slots})
+                self.doomed_pids |= slot.watch.doomed
+        # Another watcher may have published several of these as one job.
+        statuses = sorted((slot.status for slot in self._slots.values()), key=lambda status: len(status.processes))
+        self.statuses = list({(status.uid, status.id): status for status in statuses}.values())
+        self.incidents.follow(self.statuses)
         self.looked_at = time.monotonic()
         return doomed
 
@@ -80,7 +90,7 @@ class Watcher:
 
     def _new_slot(self, job: Job) -> _Slot:
         collector = Collector(job)
-        watch = JobWatch(job, collector, Responder(job, collector.journals, self.incidents, self._notify))
+        watch = JobWatch(job, collector, Responder(job, collector, self.incidents, self._outbox))
         return _Slot(watch, watch.status())
 
     def _look_paced(self, slot: _Slot, pool: ThreadPoolExecutor) -> None:
@@ -106,6 +116,6 @@ class Watcher:
 def _respond(watch: JobWatch, reported: Callable[[], None]) -> None:
     watch.respond()
     reported()
-    if watch.fatal:
+    if watch.doomed:
         job = watch.job
-        (job.part_with({node.pid for node in watch.fatal.reached}) if job.ranks else job).end()
+        (job.part_with(watch.doomed) if job.ranks else job).end()

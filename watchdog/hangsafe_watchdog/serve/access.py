@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import base64
-import hmac
 import ipaddress
 import os
 import socket
@@ -11,21 +9,16 @@ import struct
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from ..http_server import Request
+
 EVERYONE = -1  # in place of a uid: the viewer may see every user's jobs
 
 
-def has_token(authorization: str, token: str | None) -> bool:
-    """As a bearer token, or as the password that a browser asks for."""
-    scheme, _, credentials = authorization.partition(" ")
-    offered = credentials.strip().encode("latin-1", "replace")
-    if scheme.lower() == "basic":
-        try:
-            offered = base64.b64decode(offered).partition(b":")[2]
-        except ValueError:
-            return False
-    elif scheme.lower() != "bearer":
-        return False
-    return bool(token) and hmac.compare_digest(offered, os.fsencode(token or ""))
+def viewer_of(request: Request, token: str | None, on_loopback: bool) -> int | None:
+    """The user whose jobs the asker may see, or EVERYONE, or None."""
+    if request.has_token(token):
+        return EVERYONE
+    return local_viewer(request.connection) if on_loopback and names_loopback(request.headers.get("Host", "")) else None
 
 
 def names_loopback(host_header: str) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import accumulate
 
@@ -13,7 +14,9 @@ from prometheus_client.utils import floatToGoString
 
 from hangsafe import _native
 
+from ..evidence.launchers import LABELS, MAX_NAME
 from ..judge.job_watch import JobStatus, ProcessStatus
+from ..respond.incidents import LINGER_S, MAX_SERIES
 from ..respond.watcher import Watcher
 from . import rank_metrics
 
@@ -39,6 +42,7 @@ class Metrics:
         families = [
             *_process_metrics(jobs, processes),
             *_incident_metrics(jobs, self._watcher),
+            _job_info(jobs),
             *rank_metrics.collect(jobs),
             *_own_metrics(self._watcher),
             *self._own_process.collect(),
@@ -111,7 +115,7 @@ def _process_metrics(jobs: list[JobStatus], processes: dict[tuple[str, str], Pro
     oldest = GaugeMetricFamily(
         "hangsafe_oldest_wait_seconds", "Age of the oldest wait that is going on, or 0.", labels=[*_PROCESS, "kind"]
     )
-    for labels in {(_label(job.name), str(job.pid)) for job in jobs if job.has_root} - processes.keys():
+    for labels in {(_label(job.name), str(job.pid)) for job in jobs if job.has_root and job.pid} - processes.keys():
         up.add_metric(labels, 1)
     for labels, process in processes.items():
         if process.state == "exited":
@@ -130,18 +134,42 @@ def _process_metrics(jobs: list[JobStatus], processes: dict[tuple[str, str], Pro
 def _incident_metrics(jobs: list[JobStatus], watcher: Watcher) -> Iterable[Metric]:
     hung = GaugeMetricFamily("hangsafe_hung", "Whether the job is deadlocked or stalled now.", labels=_INCIDENT)
     open_now = {(_label(job.name), *key) for job in jobs for key in job.open}
-    for labels in sorted({(_label(job.name), *key) for job in jobs for key in job.ever}):
-        if labels[1] != "slow":
+    for labels in sorted({(_label(job.name), each.verdict, each.cause) for job in jobs for each in job.incidents}):
+        if labels[1] in ("deadlock", "stalled"):
             hung.add_metric(labels, labels in open_now)
 
     incidents = CounterMetricFamily("hangsafe_incidents", "Incidents reported.", labels=_INCIDENT)
-    totals: dict[tuple[str, str, str], int] = {}
-    for (name, verdict, cause), count in watcher.incidents.counts().items():
-        key = (_label(name), verdict, cause)
-        totals[key] = totals.get(key, 0) + count
-    for labels, count in sorted(totals.items()):
-        incidents.add_metric(labels, count)
-    return hung, incidents
+    totals: Counter[tuple[str, str, str]] = Counter()
+    for count in watcher.incidents.counts():
+        totals[_label(count.name), count.verdict, count.cause] += count.count
+    for labels, total in sorted(totals.items()):
+        incidents.add_metric(labels, total)
+
+    times = GaugeMetricFamily(
+        "hangsafe_incident_timestamp_seconds",
+        "When an open or recent incident was reported. Its report is at /incident?id=INCIDENT.",
+        labels=[*_INCIDENT, "incident", "job_id", *LABELS],
+    )
+    now = time.time()
+    recent = [each for each in watcher.incidents.records() if each.incident.state == "open" or now - each.at < LINGER_S]
+    for record in {each.incident.id: each for each in recent[:MAX_SERIES] if each.is_whole}.values():
+        incident = record.incident
+        known_as = [_label(record.name), incident.verdict, incident.cause, incident.id, record.job_id]
+        times.add_metric([*known_as, *_scheduler_labels(record.labels)], record.at)
+    return hung, incidents, times
+
+
+def _job_info(jobs: list[JobStatus]) -> Metric:
+    info = GaugeMetricFamily(
+        "hangsafe_job_info", "What Slurm or Kubernetes knows the job by.", labels=[*_PROCESS, "job_id", *LABELS]
+    )
+    for job in {job.id: job for job in jobs}.values():
+        info.add_metric([_label(job.name), str(job.pid), job.id, *_scheduler_labels(job.about.labels)], 1)
+    return info
+
+
+def _scheduler_labels(labels: dict[str, str]) -> list[str]:
+    return [_label(labels.get(name, "")[:MAX_NAME]) for name in LABELS]
 
 
 def _own_metrics(watcher: Watcher) -> Iterator[Metric]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from hangsafe import _native
+from hangsafe._diagnosis.published import Incident
 from hangsafe._diagnosis.timeline import graph_of, waits_in
 from hangsafe._diagnosis.vocabulary import duration, label
 
@@ -28,6 +29,9 @@ class Row:
     pending: int
     oldest: str
     waits: list[str]
+    incident: Incident | None = None  # the open one that gives a job its state
+    rank: int | None = None
+    at_fault: bool = False
 
 
 def by_urgency(jobs: list[JobStatus]) -> list[JobStatus]:
@@ -44,16 +48,19 @@ def row_of(job: JobStatus) -> Row:
         user=user_name(job.uid),
         state=job.state,
         cause=", ".join(sorted(cause for verdict, cause in job.open if verdict == job.state)),
-        processes=sum(process.status["alive"] for process in processes),
+        processes=max(sum(process.status["alive"] for process in processes), job.has_root),
         steps=max((process.status["steps"] for process in processes), default=0),
         pending=sum(process.status["pending_ops"] for process in processes if process.status["alive"]),
         oldest=_age(longest) if longest else "",
         waits=_waits(longest)[:1] if longest else [],
+        incident=next((each for each in job.incidents if (each.state, each.verdict) == ("open", job.state)), None),
     )
 
 
 def process_rows(job: JobStatus) -> list[Row]:
-    return [
+    """Those at fault first, and then by rank."""
+    hangs = [each for each in job.incidents if each.state == "open"]
+    rows = [
         Row(
             id=job.id,
             name=each.status["role"],
@@ -66,9 +73,12 @@ def process_rows(job: JobStatus) -> list[Row]:
             pending=each.status["pending_ops"],
             oldest=_age(each),
             waits=_waits(each),
+            rank=each.rank,
+            at_fault=any(each.rank in hang.ranks or each.label == str(hang.pid) for hang in hangs),
         )
         for each in job.processes
     ]
+    return sorted(rows, key=lambda row: (not row.at_fault, row.rank is None, row.rank))
 
 
 def _oldest_wait(process: ProcessStatus) -> float:

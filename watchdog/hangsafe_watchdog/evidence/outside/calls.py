@@ -39,9 +39,12 @@ _P_PID = 1
 _EPOLL_ENTRY = re.compile(r"tfd:\s*(\d+) events:\s*([0-9a-f]+)")
 
 
-def call_of(pid: int, tid: int) -> Call:
+def call_of(pid: int, tid: int) -> Call | None:
+    """None while py-spy has the thread paused, which hides the call."""
     task = f"task/{tid}"
-    state = procfs.read(pid, f"{task}/stat").rpartition(")")[2][1:2]
+    state = procfs.state_of(tid, procfs.read(pid, f"{task}/stat").rpartition(")")[2][1:2])
+    if state == procfs.PAUSED:
+        return None
     if state in ("T", "t"):
         return Call("stopped", name="a debugger" if state == "t" else "SIGSTOP")
     if state == "D":

@@ -6,6 +6,8 @@ import ctypes
 import os
 import struct
 
+from ..procfs import inner_pid
+
 _libc = ctypes.CDLL(None)
 _libc.process_vm_readv.restype = ctypes.c_ssize_t
 _Span = ctypes.c_size_t * 2
@@ -18,7 +20,7 @@ def read(pid: int, address: int, size: int) -> bytes:
     """As much as could be read, which may be nothing."""
     buffer = ctypes.create_string_buffer(size)
     local, remote, one = _Span(ctypes.addressof(buffer), size), _Span(address, size), ctypes.c_ulong(1)
-    count = _libc.process_vm_readv(pid, local, one, remote, one, ctypes.c_ulong(0))
+    count = _libc.process_vm_readv(inner_pid(pid), local, one, remote, one, ctypes.c_ulong(0))
     return ctypes.string_at(buffer, max(count, 0))
 
 

@@ -31,7 +31,7 @@ class Observed:
         self.stall_after = stall_after
         self.gpu = DriverMemory(self.pid, stall_after, shared_with_gpu)
         self.ends: dict[int, tuple[object, float, tuple[End, ...]]] = {}  # by tid: for which call, and when found
-        self._is_contained = procfs.link(self.pid, "ns/pid") != procfs.link(os.getpid(), "ns/pid")
+        self._is_contained = procfs.link(self.pid, "ns/pid") != f"pid:[{procfs.pid_namespace()}]"
         self._command = ""
         self._searched_at = 0.0
         self._sample = ProcessSample(self.pid, 0, "", ())
@@ -81,7 +81,8 @@ class Observed:
         threads = []
         for thread in [self.thread(self.pid)] if only_main else self.threads.values():
             call, _, ends = self.ends.get(thread.tid, (None, 0, ()))
-            stack, known = self.last_stack(thread), ends if call == thread.call else None
+            is_same = call == thread.call or (call and thread.call.kind == "running")  # as between two tries
+            stack, known = self.last_stack(thread), ends if is_same else None
             is_plain = known is None and stack is None and thread.cuda_call is None
             threads.append(
                 thread.sample if is_plain else replace(thread.sample, call=thread.call, ends=known, stack=stack)

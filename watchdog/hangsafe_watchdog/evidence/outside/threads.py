@@ -35,7 +35,7 @@ class Thread:
         """One small file, unless the thread has run."""
         before, (cpu, turns) = self.sample, self._usage()
         if (cpu, turns) != (before.cpu, before.turns) or before.call.kind in ("running", "disk", "stopped"):
-            call, self.ran_at = call_of(self.pid, self.tid), now
+            call, self.ran_at = call_of(self.pid, self.tid) or before.call, now
             sleeps = self._sleeps() if call.kind == "running" else 0
             written = sum(map(int, _BYTES.findall(self._read("io"))))
             name = self._read("comm").strip()

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterable
 
-from ..procfs import Process
+from ..procfs import Process, own_pid
 from .files import OpenFiles, numbers_in, owner
 from .processes import Observed
 
@@ -23,9 +22,9 @@ class Tree:
 
     def read(self, processes: Iterable[Process], now: float) -> None:
         """`processes` has parents before their children."""
-        self.files, self.members, watchers = OpenFiles(), {}, {os.getpid()}
+        self.files, self.members, watchers = OpenFiles(), {}, set()
         for process in list(processes)[:_MAX_PROCESSES]:
-            if process.parent in watchers - {os.getpid()}:
+            if process.parent in watchers:
                 watchers.add(process.pid)
             elif found := self._observed(process):
                 found.read(now, self.files)
@@ -52,8 +51,8 @@ class Tree:
     def strangers(self, pid: int, now: float) -> tuple[OpenFiles, list[int]]:
         """The other processes of that one's user. Reading all their descriptors is dear, so this is kept a while."""
         if self._strangers is None or now - self._strangers[0] > self.stall_after:
-            user = owner(pid)
-            pids = [each for each in numbers_in("/proc") if each != os.getpid() and owner(each) == user]
+            user, me = owner(pid), own_pid()
+            pids = [each for each in numbers_in("/proc") if each != me and owner(each) == user]
             self._strangers = now, OpenFiles(), pids
         _, files, pids = self._strangers
         return files, [each for each in pids if each not in self.members]

@@ -1,1 +1,1 @@
-"""What a watcher needs besides the journals to see a whole job: ended and unjoined ranks, and other hosts."""
+"""The exchange with the watchers on a job's other hosts."""

@@ -1,23 +1,28 @@
-"""Web pages. Each is one file, with no script and nothing to fetch. Whatever comes from a job is escaped."""
+"""Web pages. Each is one file, with nothing to fetch. Whatever comes from a job is escaped."""
 
 from __future__ import annotations
 
+import base64
 import functools
+import hashlib
 import itertools
 import re
 import shlex
 from pathlib import Path
+from typing import Any
 
 import jinja2
 from markupsafe import Markup, escape
 
+from hangsafe._diagnosis.ranks.telling import ranks_text
 from hangsafe._diagnosis.report import Frame, Report
 from hangsafe._diagnosis.sites import Site
-from hangsafe._diagnosis.text import printable
+from hangsafe._diagnosis.text import printable, ranks_of
 from hangsafe._diagnosis.vocabulary import duration
 
 from .drawing import draw
 
+_TEMPLATES = Path(__file__).with_name("templates")
 _TIMING = {
     "deadlock": "proven after",
     "stalled": "no progress for",
@@ -26,20 +31,35 @@ _TIMING = {
 }
 
 
-def report_page(report: Report, json_url: str | None = None) -> str:
-    """`json_url` is given when the page is served."""
-    return render(
-        "report.html",
-        report=report,
-        drawing=draw(report.chain),
-        timing=_TIMING.get(report.verdict, "watched for"),
-        json_url=json_url,
-        served=json_url is not None,
-    )
+def report_page(report: Report) -> str:
+    """One file with no script, to be kept or sent."""
+    return render("report.html", **report_values(report))
 
 
-def render(template: str, **values: object) -> str:
-    return _environment().get_template(template).render(values)
+def report_values(report: Report) -> dict[str, Any]:
+    return {"report": report, "drawing": draw(report.chain), "timing": _TIMING.get(report.verdict, "watched for")}
+
+
+def render(template: str, served: bool = False, **values: object) -> str:
+    return _environment().get_template(template).render(values, served=served, policy=policy(served))
+
+
+@functools.cache
+def policy(served: bool) -> str:
+    """The Content-Security-Policy. A served page may run the one script that keeps it fresh."""
+    digest = base64.b64encode(hashlib.sha256(_script().encode()).digest()).decode()
+    refreshing = f"; script-src 'sha256-{digest}'; connect-src 'self'"
+    return "default-src 'none'; style-src 'unsafe-inline'; img-src data:" + refreshing * served
+
+
+@functools.cache
+def _script() -> str:
+    return (_TEMPLATES / "refresh.js").read_text()
+
+
+def _with_zone(timestamp: str) -> str:
+    found = re.fullmatch(r"(.{10})T(.{8})([+-]\d\d:\d\d)", timestamp)
+    return f"{found[1]} {found[2]} UTC{found[3].removeprefix('+00:00')}" if found else timestamp
 
 
 def _with_code_spans(text: str) -> Markup:
@@ -58,7 +78,7 @@ def _folded(frames: list[Frame]) -> list[Frame]:
 @functools.cache
 def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+        loader=jinja2.FileSystemLoader(_TEMPLATES),
         autoescape=True,
         finalize=lambda value: value if isinstance(value, Markup) else printable(value),
         undefined=jinja2.StrictUndefined,
@@ -66,6 +86,10 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.filters["duration"] = duration
+    environment.globals["script"] = Markup(_script())
+    environment.filters["zoned"] = _with_zone
+    environment.filters["ranks"] = ranks_text
+    environment.filters["ranks_of"] = ranks_of
     environment.filters["prose"] = _with_code_spans
     environment.filters["folded"] = _folded
     environment.filters["words"] = lambda words: shlex.join(map(str, words))

@@ -8,7 +8,7 @@ from itertools import pairwise
 from hangsafe._diagnosis.report import Link, Party
 
 MAX_BOXES = 60
-WIDTH, HEIGHT = 210, 50
+WIDTH, HEIGHT = 230, 50
 _ACROSS, _DOWN, _MARGIN = 30, 30, 8
 _BEND = 22
 _MAX_CHARACTERS = 26
@@ -30,7 +30,12 @@ class Box:
 
     @property
     def subtitle(self) -> str:
-        return _cut(" · ".join(filter(None, [self.party.kind, self.place])), _MAX_CHARACTERS + 6)
+        """The kind gives way to the place, and the file's name to its line number."""
+        room = _MAX_CHARACTERS + 6
+        whole = " · ".join(filter(None, [self.party.kind, self.place]))
+        if len(whole) <= room or not self.place:
+            return _cut(whole, room)
+        return self.place if len(self.place) <= room else f"{self.place[: room - 13]}…{self.place[-12:]}"
 
 
 @dataclass
@@ -112,6 +117,9 @@ def _boxes(chain: list[Link]) -> list[Box]:
         quoted.at_fault |= link.at_fault
         above.append((link.depth, line[-1]))
         skipped = False
+    for link in chain:
+        if link.parties and (last := boxes.get(link.parties[-1].id)):
+            last.targets.update((boxes[target], False) for target in link.leads_to if target in boxes)
     return list(boxes.values())
 
 
