@@ -1,4 +1,4 @@
-"""The time for `a + b` on four floats on the CPU, beside MXNet 1.9.1, which needs a venv of its own (numpy<1.24)."""
+"""The time for tiny ops on the CPU, beside MXNet 1.9.1, which needs a venv of its own (numpy<1.24)."""
 
 from __future__ import annotations
 
@@ -7,11 +7,13 @@ import statistics
 import subprocess
 import sys
 import time
+import timeit
 
 OPS = 20_000
+STATEMENTS = ("a + b", "x = a; x += 1")
 
 
-def microseconds(library: str) -> float:
+def microseconds(library: str, statement: str) -> float:
     if library == "mxnet":
         import mxnet
 
@@ -20,11 +22,10 @@ def microseconds(library: str) -> float:
         import hangsafe
 
         ones, wait = hangsafe.ones, hangsafe.engine.wait_all
-    a, b, rounds = ones(4), ones(4), []
+    timer, rounds = timeit.Timer(statement, globals={"a": ones(4), "b": ones(4)}), []
     for _ in range(9):
         start = time.perf_counter()
-        for _ in range(OPS):
-            a + b
+        timer.timeit(OPS)
         wait()
         rounds.append((time.perf_counter() - start) / OPS * 1e6)
     return statistics.median(rounds)
@@ -33,16 +34,17 @@ def microseconds(library: str) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mxnet-python", metavar="PATH", help="a Python that has MXNet")
-    parser.add_argument("--work", help=argparse.SUPPRESS)
+    parser.add_argument("--work", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.work:
-        print(microseconds(args.work))
+        print(microseconds(*args.work))
         sys.exit()
-    ours = microseconds("hangsafe")
-    print(f"hangsafe: {ours:.2f} us")
-    if args.mxnet_python:
-        theirs = float(subprocess.check_output([args.mxnet_python, __file__, "--work", "mxnet"]))
-        print(f"MXNet: {theirs:.2f} us ({theirs / ours:.1f}x)")
+    for statement in STATEMENTS:
+        ours = microseconds("hangsafe", statement)
+        print(f"{statement}\n  hangsafe: {ours:.2f} us")
+        if args.mxnet_python:
+            theirs = float(subprocess.check_output([args.mxnet_python, __file__, "--work", "mxnet", statement]))
+            print(f"  MXNet: {theirs:.2f} us ({theirs / ours:.1f}x)")
 
 
 if __name__ == "__main__":

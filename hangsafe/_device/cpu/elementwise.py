@@ -38,6 +38,7 @@ def _quiet_context_maker() -> Any:
 _quiet_context = _quiet_context_maker()
 _ARITHMETIC = {op: FORMULAS[op] for op in ("add", "sub", "mul", "div")}
 _HALVES = frozenset({dtypes.float16, dtypes.bfloat16})
+_WIDE = frozenset({dtypes.float32, dtypes.float64})
 
 
 def map(
@@ -56,6 +57,12 @@ def map(
                 first.storage.before_read()
                 data = _quiet_context().run(_ARITHMETIC[op], first.data, float(second))
                 return CpuArray(backend, data, dtype, CpuStorage())
+    elif out is not None and op in _ARITHMETIC and out is operands[0] and out.dtype is dtype and dtype in _WIDE:
+        second = operands[1]
+        if type(second) in (float, int) and abs(second) < 1e38:
+            data = write(out)
+            _quiet_context().run(_ARITHMETIC[op], data, float(second), data)
+            return out
     if op == "copy":
         return _copy(backend, operands[0], shape, dtype, out)
     return _apply(backend, op, operands, shape, dtype, out)

@@ -25,9 +25,23 @@ from hangsafe._tensor.ops.elementwise import Method, Operand, align, common_type
 from hangsafe._tensor.ops.registry import export
 from hangsafe._tensor.tensor import Tensor
 
+_thread = capturing.thread
+
 
 def update(op: str, target: Tensor, function: Callable[..., Tensor], *others: Any, kernel: str | None = None) -> Tensor:
     """Gives `target` the value `function(target, *others)`. `kernel` names the same thing as one elementwise op."""
+    if kernel is not None and target._pending is None and not target._requires_grad and _thread.step is None:
+        # The short way, for a plain tensor of floats and a number or its like.
+        x = target._array
+        y: Any = others[0] if len(others) == 1 else None
+        if isinstance(y, Tensor) and not y._requires_grad:
+            y = y._array
+            fits = y.dtype is x.dtype and y.shape == x.shape and y.backend is x.backend
+        else:
+            fits = type(y) is float or type(y) is int
+        if fits and x.dtype.is_floating_point and x.storage.aliases is None:
+            x.backend.map(kernel, (x, y), x.shape, x.dtype, x)
+            return target
     if not needs_history(target, *others):
         if target._pending is not None and not target._requires_grad:
             target._become(_fitted(op, target, function(target, *others)))
