@@ -90,6 +90,7 @@ struct Thread {
 
   double priority = 0;
   int delays = 0;  // How many timeouts are to expire before it goes on.
+  int haste = 0;   // How many of its own sleeps are to end at once, if it outranks those that are ready.
 };
 
 // A departure from the default choice: at this visit of `thread` to `site`, the timeout of `expired` ends and `to`

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <csignal>
 
+#include "explore/hashes.h"
 #include "explore/hooks.h"
 #include "explore/points.h"
 
@@ -17,14 +18,18 @@ Nanos nanos_in(py::handle seconds) {
 // The keys are those of `Plan.write` in hangsafe_watchdog/explore/plans.py.
 Plan plan_from(const py::dict& given) {
   Plan plan{.repetition_limit = given["repetition_limit"].cast<uint64_t>(),
+            .leap_limit = given["leap_limit"].cast<uint64_t>(),
             .patience = nanos_in(given["patience"]),
             .time_limit = nanos_in(given["time_limit"]),
             .lets_go = given["lets_go"].cast<bool>(),
             .record_path = given["record_path"].cast<std::string>()};
   if (const py::object strategy = given["strategy"]; !strategy.is_none()) {
-    plan.strategy = {strategy["seed"].cast<uint64_t>(), strategy["by_priority"].cast<bool>(),
+    plan.strategy = {strategy["seed"].cast<uint64_t>(),
+                     strategy["by_priority"].cast<bool>(),
                      strategy["chances"].cast<std::array<double, kSorts>>(),
-                     static_cast<Spread>(strategy["spread"].cast<int>()), strategy["expiry_chance"].cast<double>()};
+                     static_cast<Spread>(strategy["spread"].cast<int>()),
+                     strategy["expiry_chance"].cast<double>(),
+                     strategy["haste_chance"].cast<double>()};
   }
   using Text = std::string;
   for (const py::handle each : given["switches"]) {
@@ -55,6 +60,7 @@ PYBIND11_MODULE(_scheduler, module) {
   module.def("intercept_thread_starts", intercept_thread_starts);
   module.def("intercept_time", intercept_time);
   module.def("intercept", intercept_in_python, "builtin"_a, "hook"_a, "everyone"_a = false);
+  module.def("hash_by_order", hash_by_order);
   module.attr("SLEEP_HOOK") = reinterpret_cast<uintptr_t>(&sleep_in_scheduler);
 
   module.def("begin", [](const py::dict& plan, py::object classify) {

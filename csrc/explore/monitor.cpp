@@ -122,6 +122,7 @@ bool Scheduler::pass_idle_time() {
   const bool keeps_real_time = helpers_work || are_active(outsiders);
   if (deadline != kNever && !keeps_real_time) {
     now_ = deadline + oversleep();
+    if (++leaps_ == plan_.leap_limit) give_up("endless", outsiders);
     return true;
   }
 

@@ -146,8 +146,12 @@ void begin(Plan plan, py::object classify) {
   me = &scheduler().begin(std::move(plan));
 }
 
+bool is_under_control() {
+  return me && !classifying && scheduler().is_in_control() && !me->in_debugger;
+}
+
 Thread* controlled() {
-  if (!me || classifying || !scheduler().is_in_control() || me->in_debugger) return nullptr;
+  if (!is_under_control()) return nullptr;
   if (me->state != State::running) {
     if (me->state == State::outside) scheduler().come_back(*me);
     await_turn();

@@ -18,6 +18,9 @@ void begin(Plan plan, py::object classify);
 // The calling thread, once it has the turn. Null if the scheduler does not control it.
 Thread* controlled();
 
+// The same question, with no wait for the turn.
+bool is_under_control();
+
 // A function that does what `function` does, in a thread that is under control. `thread` is its entry.
 py::object controlled_body(Thread& thread, py::object function);
 

@@ -15,7 +15,7 @@ namespace {
 
 constexpr int kStepsPerRotation = 10'000;  // About a millisecond of Python.
 constexpr int kOverdueStepsPerRotation = 200;
-constexpr uint64_t kWorkOfWait = 100;  // In lines, roughly as its cost in real time.
+constexpr uint64_t kWorkOfWait = 100, kWorkOfFileWait = 500;  // In lines, roughly as their cost in real time.
 constexpr Nanos kClockRead = 5 * kMicro;
 constexpr Nanos kLongestForcedExpiry = 60 * kSecond;  // Nobody expects a program to survive a longer pause.
 constexpr Nanos kLongestOversleep = 10 * kSecond;
@@ -124,7 +124,7 @@ void Scheduler::end_thread(Thread& thread) {
 uint32_t Scheduler::count_visit(Thread& thread, Site site, uint64_t work) {
   if (uint8_t& flags = grown_to(site_flags_, site); !(flags & kSeen)) {
     flags |= kSeen;
-    repetition_ = waited_ = 0;
+    repetition_ = leaps_ = waited_ = 0;
     steps_to_rotation_ = kStepsPerRotation;
     if (moment_of(site) == Moment::sync) record_.sync_places.insert(place_of(site));
   }
@@ -160,7 +160,7 @@ bool Scheduler::pass(Thread& me, Place place, Moment moment, bool takes_lock) {
 void Scheduler::block(Thread& me, Place place, Condition condition) {
   const Lock lock(mutex_);
   const Site site = site_of(place, Moment::wait);
-  const uint32_t visit = count_visit(me, site, kWorkOfWait);
+  const uint32_t visit = count_visit(me, site, condition.files.empty() ? kWorkOfWait : kWorkOfFileWait);
   me.condition = std::move(condition);
   me.expired = false;
   me.state = State::blocked;

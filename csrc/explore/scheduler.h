@@ -20,6 +20,7 @@ struct Plan {
   std::optional<Strategy::Options> strategy;  // Without one, the default choices and `switches` decide.
   std::vector<Switch> switches;
   uint64_t repetition_limit = 0;  // The work that may be done with no new line reached, before a run counts as endless.
+  uint64_t leap_limit = 0;        // The same in leaps of the clock, for a first look. 0 is none.
   Nanos patience = 0;             // The real time for which outsiders may leave everyone waiting.
   Nanos time_limit = 0;           // Real time for the whole run. 0 is none.
   bool lets_go = false;           // At a hang, hand the threads to the real primitives. Otherwise, exit.
@@ -115,7 +116,7 @@ class Scheduler {
   Nanos let_go_at_ = 0;
 
   // Since a site was last reached for the first time.
-  uint64_t repetition_ = 0;
+  uint64_t repetition_ = 0, leaps_ = 0;
   Nanos waited_ = 0;
   int steps_to_rotation_ = 0;
   std::mt19937_64 jitter_;

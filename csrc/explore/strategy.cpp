@@ -7,6 +7,11 @@ namespace hangsafe::explore {
 
 constexpr int kVisitsOfChosenSite = 20;  // After so many, its changes thin out, or a hot loop would crawl.
 
+void Strategy::admit(Thread& thread) {
+  thread.priority = uniform();
+  if (uniform() < options_.haste_chance) thread.haste = mostly_few();
+}
+
 bool Strategy::changes_at(Sort sort, Site site, uint32_t visit) {
   const double chance = options_.chance[sort];
   if (chance == 0) return false;
@@ -22,7 +27,7 @@ void Strategy::change(Thread& thread) {
   expires_next_ = uniform() < options_.expiry_chance / 4;
   if (expires_next_) return;
   thread.priority = --lowest_;
-  if (uniform() < options_.expiry_chance) thread.delays = std::min(1 / (1 - uniform()), 30.0);
+  if (uniform() < options_.expiry_chance) thread.delays = mostly_few();
 }
 
 Choice Strategy::choose(std::span<Thread* const> ready, std::span<Thread* const> timed) {
@@ -31,6 +36,11 @@ Choice Strategy::choose(std::span<Thread* const> ready, std::span<Thread* const>
     return {expired && random_() % 2 ? expired : any_of(ready), expired};
   }
   Thread* first = *std::ranges::max_element(ready, {}, &Thread::priority);
+  for (Thread* each : timed) {
+    if (!each->haste || !each->condition.is_sleep() || each->priority < first->priority) continue;
+    --each->haste;
+    return {each, each};
+  }
   const bool expires = std::exchange(expires_next_, false);
   if (timed.empty() || !(expires || first->delays)) {
     first->delays = 0;

@@ -27,11 +27,12 @@ class Strategy {
     std::array<double, kSorts> chance{};  // Of a change at each point.
     Spread spread = kEven;
     double expiry_chance = 0;
+    double haste_chance = 0;  // For each thread, that its first sleeps do not make it yield.
   };
 
   explicit Strategy(const Options& options) : options_(options), random_(options.seed) {}
 
-  void admit(Thread& thread) { thread.priority = uniform(); }
+  void admit(Thread& thread);
   void promote(Thread& thread) { thread.priority = ++highest_; }
   bool changes_at(Sort sort, Site site, uint32_t visit);
 
@@ -46,6 +47,7 @@ class Strategy {
 
  private:
   double uniform() { return (random_() >> 11) * 0x1p-53; }
+  int mostly_few() { return std::min(1 / (1 - uniform()), 30.0); }
   Thread* any_of(std::span<Thread* const> threads) { return threads[random_() % threads.size()]; }
 
   Options options_;

@@ -27,6 +27,7 @@ _RECURSIVE_MUTEX = 0
 
 def install() -> None:
     """Comes after the agent's hooks, so that the agent sees no wait until the scheduler lets go."""
+    scheduler.hash_by_order()
     scheduler.intercept_locks(_thread)
     scheduler.intercept_thread_starts(_thread)
     scheduler.intercept_time(time)
@@ -44,7 +45,7 @@ def install() -> None:
     when_imported("multiprocessing.synchronize", _install_semaphores)
     # A loop that stops between two of its turns drops what another thread has just handed it.
     when_imported("asyncio.events", lambda events: scheduler.intercept(events._set_running_loop, then_switch))
-    when_imported("datetime", lambda module: scheduler.intercept(module.datetime.now, _now))
+    when_imported("datetime", _install_datetime)
     when_imported("hangsafe._native", lambda native: native.set_sleep_hook(scheduler.SLEEP_HOOK))
     when_imported("threading", lambda module: _hash_by_age(module.Thread))
     when_imported("concurrent.futures._base", lambda module: _hash_by_age(module.Future))
@@ -128,12 +129,16 @@ def _install_semaphores(synchronize: Any) -> None:
         scheduler.intercept(method, then_switch)
 
 
-def _now(real: Any, tz: object = None) -> object:
-    return real.__self__.fromtimestamp(scheduler.wall_time(), tz)
+def _install_datetime(module: Any) -> None:
+    def now(real: Any, tz: object = None) -> object:
+        return real.__self__.fromtimestamp(scheduler.wall_time(), tz)
+
+    scheduler.intercept(module.datetime.now, now)
+    scheduler.intercept(module.datetime.utcnow, lambda real: real.__self__.utcfromtimestamp(scheduler.wall_time()))
 
 
 def _hash_by_age(kind: Any) -> None:
-    """Sets of threads and futures are walked in the order of their hashes, which must not depend on addresses."""
+    """For classes that may be older than `hash_by_order`, and that the agent may be the first to hash."""
     real_init, made = kind.__init__, 0
 
     def __init__(self: Any, *args: object, **kwargs: object) -> None:

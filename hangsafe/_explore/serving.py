@@ -40,6 +40,7 @@ def serve(socket: int, modules: Callable[[], list[str]]) -> None:
             os.close(socket)
             os.setpgid(0, 0)
             scheduler.die_with_parent()
+            _thaw_main()
             return
         os.setpgid(pid, pid)
         os.write(socket, b"%d\n" % pid)
@@ -54,6 +55,13 @@ def _freeze() -> None:
     immortal: list[object] = [sys.modules[name] for name in _inherited]
     immortal.append(immortal)  # A frozen cycle is never freed.
     gc.freeze()  # A child's collections would otherwise copy every page.
+
+
+def _thaw_main() -> None:
+    """The script's globals must be collected at its end, which runs their finalizers and flushes their files."""
+    main = type(sys)("__main__")
+    vars(main).update(vars(sys.modules["__main__"]))
+    sys.modules["__main__"] = main
 
 
 def spare_inherited_modules() -> None:

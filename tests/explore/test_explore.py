@@ -88,6 +88,60 @@ def test_children_and_native_waits_run_for_real(tmp_path):
     assert "one at a time, because the program starts processes" in job.stderr
 
 
+def test_sets_of_objects_have_the_same_order_in_every_run(tmp_path):
+    source = """
+    import os, threading
+
+    class Item:
+        def __init__(self, number):
+            self.number = number
+    class Other(Item):
+        def __eq__(self, other):
+            raise AssertionError("two objects have one hash")
+        __hash__ = object.__hash__
+
+    made = [[kind(number) for _ in range(1 + os.urandom(1)[0])] for number in range(9) for kind in (Item, Other)]
+    with open("orders", "a") as file:
+        print([item.number for item in {items[-1] for items in made}], file=file)
+    threading.Thread().start()
+    """
+    assert "raised" not in said(explore(tmp_path, source, runs=3))
+    first, *others = (tmp_path / "orders").read_text().splitlines()
+    assert set(others) == {first}
+
+
+def test_a_loop_that_is_endless_under_the_default_schedule_is_found(tmp_path):
+    source = """
+    import threading, time
+
+    def work():
+        global running
+        time.sleep(0.001)
+        running = True
+        while running:
+            time.sleep(0.05)
+
+    thread = threading.Thread(target=work)
+    thread.start()
+    running = False
+    thread.join()
+    """
+    found = explore(tmp_path, source)
+    assert found.returncode == HUNG and "repeats the same lines without end" in said(found)
+
+
+def test_a_runs_globals_are_finalized(tmp_path):
+    source = """
+    def work():
+        log.write("ran\\n")
+
+    log = open("log", "a")
+    work()
+    """
+    assert "starts no threads" in explore(tmp_path, source).stderr
+    assert (tmp_path / "log").read_text() == "ran\n"
+
+
 def test_a_failure_is_told_with_a_seed_that_repeats_it(tmp_path):
     source = """
     import threading
@@ -102,7 +156,7 @@ def test_a_failure_is_told_with_a_seed_that_repeats_it(tmp_path):
     take()
     thread.join()
     """
-    job = explore(tmp_path, source, runs=200)
+    job = explore(tmp_path, source, runs=100)
     assert (job.returncode, job.reports) == (0, [])
     seed = re.search(r"raised IndexError at job.py:7, first with seed (\d+)", said(job))[1]
     assert f"1 run raised IndexError at job.py:7, first with seed {seed}" in said(

@@ -55,6 +55,7 @@ class Plan:
     repetition_limit: int = 10_000_000
     patience: float = 3.0
     time_limit: float = 0.0
+    leap_limit: int = 0
     surveys: bool = False
     lets_go: bool = False
 
@@ -159,4 +160,5 @@ def draw_strategy(seed: int, usual: Run) -> dict[str, Any]:
         "chances": chances,
         "spread": spread,
         "expiry_chance": expiry_chance,
+        "haste_chance": draw.choice([0, 0.5, 1]),
     }

@@ -23,6 +23,7 @@ from .watched import watch
 # A run is endless once it has repeated itself this many times as long as any that finished, and at least so long.
 _ENDLESS_FACTOR, _LEAST_REPETITION_LIMIT = 20, 400_000
 _LEAST_TIME_LIMIT_S = 10.0
+_FIRST_LEAP_LIMIT, _MOST_SEEKING_RUNS, _SEEK_FOR_S = 1000, 30, 4.0
 _COLLECT_WITHIN_S = 600.0
 _SHRINK_FOR_S = 6.0
 _STALL_AFTER_S = 0.5  # For a hang of which the scheduler is certain.
@@ -93,7 +94,10 @@ class Search:
         if self._program.begins_at_test:  # Collecting is no part of a test's time.
             first.await_ready(Until(_COLLECT_WITHIN_S))
             self._began, self._until = time.monotonic(), Until(self._seconds)
-        self._usual = first.run(replace(self._plan, surveys=True), self._until)
+        self._usual = first.run(replace(self._plan, surveys=True, leap_limit=_FIRST_LEAP_LIMIT), self._until)
+        if self._usual.end == "endless":
+            self._seek_a_run_that_ends(first)
+            self._usual = first.run(replace(self._plan, surveys=True), self._until)
         survey = first.survey() or {"modules": [], "shares": "did not finish its first run"}
         if self._is_suspect(self._plan, self._usual) and self._examine(self._plan, self._usual):
             return
@@ -106,6 +110,16 @@ class Search:
         self._use_runners(survey["modules"])
         while suspect := self._next_suspect():
             if self._examine(*suspect):
+                return
+
+    def _seek_a_run_that_ends(self, runner: Runner) -> None:
+        """The default schedule may hang, or just be long. Only a run that ends tells how long is too long."""
+        deadline = time.monotonic() + max(_SEEK_FOR_S, self._usual.seconds)
+        brief = replace(self._plan, repetition_limit=_LEAST_REPETITION_LIMIT, leap_limit=_FIRST_LEAP_LIMIT)
+        for seed in itertools.takewhile(lambda _: time.monotonic() < deadline, range(_MOST_SEEKING_RUNS)):
+            run = runner.run(replace(brief, strategy=draw_strategy(seed, self._usual)), self._until)
+            if run.end == "finished" and not run.failure and run.forced_ms < _GUARD_TIMEOUT_MS:
+                self._learn_limits(run)
                 return
 
     def _runner(self) -> Runner:
@@ -195,9 +209,9 @@ class Search:
         found = plan.following(run.made())
         fewest = plan.following(self._shrunk(found, run))
         if run.end == "endless" and self._longest:
-            # The longer of two limits, so that a run is not called endless for being long.
-            fewest = replace(fewest, repetition_limit=10 * plan.repetition_limit)
-            if not (longer := self._runners[0].run(fewest, Until(float("inf")))).gave_up:
+            # Once with a higher limit, so that a run is not called endless for being long.
+            patient = replace(fewest, repetition_limit=10 * plan.repetition_limit)
+            if not (longer := self._runners[0].run(patient, Until(float("inf")))).gave_up:
                 self._least_limit = 2 * longer.longest_repetition
                 self._learn_limits(longer)
                 return False

@@ -10,6 +10,8 @@ from hangsafe._diagnosis.schedule import Switch
 
 from .runner import Stopped
 
+_FEW = 12  # Among so few, every stretch is tried: a switch away and the one back can only go together.
+
 
 def shrink(switches: list[Switch], attempt: Callable[[list[Switch]], list[Switch] | None]) -> list[Switch]:
     """`attempt` gives the switches that a run made, if it hung. When it raises Stopped, the best so far will do."""
@@ -27,7 +29,7 @@ def shrink(switches: list[Switch], attempt: Callable[[list[Switch]], list[Switch
         while length and switches:
             before = _size(switches)
             # From the end, since a late switch is not needed for the earlier ones to be reached.
-            for stop in range(len(switches), 0, -length):
+            for stop in range(len(switches), 0, -1 if len(switches) <= _FEW else -length):
                 if stop <= len(switches):
                     improves(switches[: max(stop - length, 0)] + switches[stop:])
             if length > 2 or _size(switches) == before:
