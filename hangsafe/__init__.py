@@ -13,7 +13,22 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from math import e, inf, nan, pi
 
-    from hangsafe import amp, autograd, backends, cuda, data, dist, engine, metrics, models, nn, optim, utils
+    from hangsafe import (
+        amp,
+        autograd,
+        backends,
+        cuda,
+        data,
+        dist,
+        engine,
+        linalg,
+        metrics,
+        models,
+        nn,
+        optim,
+        special,
+        utils,
+    )
     from hangsafe import dist as distributed
     from hangsafe._base.capturing import CaptureError
     from hangsafe._device.backends import device, manual_seed
@@ -75,10 +90,12 @@ _MODULES = (
     "data",
     "dist",
     "engine",
+    "linalg",
     "metrics",
     "models",
     "nn",
     "optim",
+    "special",
     "utils",
 )
 _NAMES = {

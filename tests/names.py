@@ -7,12 +7,15 @@ from collections import defaultdict
 from pathlib import Path
 
 import hangsafe as hs
+from hangsafe._tensor.ops.methods import LEFT_OUT
 from hangsafe._tensor.ops.registry import IN_PLACE, PLACES
 
 ROOT = Path(__file__).parents[1]
 NOTICE = "Written by `make names`. Do not edit."
 PREFIXES = {"hs": "hs", "Tensor": "a tensor", "F": "nn.functional"}
-MODULES = "nn nn.init nn.utils optim optim.lr_scheduler autograd amp cuda utils.checkpoint utils.data".split()
+MODULES = (
+    "nn nn.init nn.utils optim optim.lr_scheduler autograd amp cuda dist linalg special utils.checkpoint utils.data"
+).split()
 
 
 def home(function):
@@ -57,7 +60,7 @@ def manual(places):
         title = inspect.getdoc(sys.modules[module]).split("\n\n")[0].replace("\n", " ").partition(". ")[0]
         lines += ["", f"{title.rstrip('.')}:", "", "| In | Names |", "|---|---|"]
         lines += [f"| {where} | {listed(names)} |" for where, names in sorted(rows.items())]
-    rest = {"hs": dir(hs), "Tensor": dir(hs.Tensor), "F": hs.nn.functional.__all__}
+    rest = {"hs": dir(hs), "Tensor": set(dir(hs.Tensor)) - set(LEFT_OUT), "F": hs.nn.functional.__all__}
     lines += ["", "## The rest", "", "| In | Names |", "|---|---|"]
     for place, names in rest.items():
         if others := set(names) - set(places[place]):

@@ -5,7 +5,7 @@ import importlib
 import pytest
 
 import hangsafe as hs
-from hangsafe._base.moved import STAND_INS
+from hangsafe._base.moved import LEFT_OUT, STAND_INS
 from hangsafe._device import numerics
 from tests.idioms import as_in_pytorch
 
@@ -16,6 +16,13 @@ def test_every_stand_in_imports_and_is_an_attribute():
         for part in name.split("."):
             found = getattr(found, part) if part != "annotations" else found
         assert found is importlib.import_module(f"hangsafe.{name}")
+
+
+@pytest.mark.parametrize("name", [*LEFT_OUT, "distributions.normal"])
+def test_a_part_that_is_left_out_imports_and_says_what_to_use(name):
+    found = importlib.import_module(f"hangsafe.{name}").Anything
+    with pytest.raises(NotImplementedError, match=r"Anything is not supported: (?!None)"):
+        found()
 
 
 def test_marked_code_runs_as_it_is():
@@ -33,6 +40,10 @@ def test_marked_code_runs_as_it_is():
         (lambda: hs.nn.LSTM(2, 2), NotImplementedError, "nn.LSTM is not supported: .*TransformerEncoder"),
         (lambda: hs.view_as_complex, AttributeError, "not supported: there are no complex numbers"),
         (lambda: hs.sparse_coo_tensor, AttributeError, "not supported: there are no sparse tensors"),
+        (lambda: hs.ones(1).to_sparse(), AttributeError, "not supported: there are no sparse tensors"),
+        (lambda: hs.linalg.svd, AttributeError, "not supported: matrices are not factorised"),
+        (lambda: hs.distributed.new_group, AttributeError, "not supported: the collectives are"),
+        (lambda: hs.distributed.init_process_group("nccl", "tcp://"), NotImplementedError, "Start with torchrun"),
         (lambda: hs.nn.LazyLinear, AttributeError, "not supported: a layer needs its sizes"),
         (lambda: hs.optim.LBFGS, AttributeError, "not supported: use AdamW"),
         (lambda: hs.jit.trace(hs.nn.ReLU(), ()), NotImplementedError, "not traced"),
@@ -78,6 +89,29 @@ def test_old_spellings(T):
     kinds = [isinstance(value, T.FloatTensor) for value in (x, x.long(), 1.0)]
     casts = x.type(T.LongTensor), x.type(T.int32), x.type("torch.DoubleTensor").type(), T.ones(1).long().type(x.type())
     return y, x.grad, kinds, casts, T.LongTensor([1, 2]), T.FloatTensor(2, 3).shape, x.new(2, 1).shape, x.new([4])
+
+
+@as_in_pytorch
+def test_old_names_for_a_reduction(T):
+    x, y = T.arange(3.0), T.ones(3)
+    ways = [{"size_average": each, "reduce": other} for each in (None, True, False) for other in (None, True, False)]
+    return [(T.nn.L1Loss(**way)(x, y), T.nn.functional.mse_loss(x, y, reduction="sum", **way)) for way in ways]
+
+
+@as_in_pytorch
+def test_a_norm_without_a_bias_folds_into_a_convolution(T):
+    conv, norm = T.nn.Conv2d(1, 2, 1, bias=False), T.nn.BatchNorm2d(2, bias=False)
+    x = T.arange(4.0).reshape(2, 1, 2, 1)
+    conv.weight.data.copy_(x[1].reshape(2, 1, 1, 1))
+    norm(conv(x)).square().sum().backward()
+    return norm.weight.grad, list(norm.state_dict()), T.nn.utils.fuse_conv_bn_eval(conv.eval(), norm.eval())(x)
+
+
+@as_in_pytorch
+def test_trees(T):
+    trees = T.utils._pytree
+    leaves, structure = trees.tree_flatten({"a": [1, (2, 3)], "b": 4})
+    return trees.tree_map(str, trees.tree_unflatten(leaves[::-1], structure))
 
 
 @as_in_pytorch

@@ -15,6 +15,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _TENSOR_FIELDS = frozenset({"_array", "_pending", "_requires_grad", "shape", "dtype", "ndim"})
 _BOUND = ("self", "cls")
 _NUMPY_SPELLINGS = {"axis": "dim", "keepdims": "keepdim"}
+_OLD_REDUCTION = {"reduce": "none", "size_average": "sum"}  # what False means; the first has precedence
 
 
 def type_name(value: object) -> str:
@@ -75,6 +76,8 @@ def _unknown_name(op: str, function: Callable[..., Any], given: Mapping[str, Any
     for name, value in given.items():
         if name in valid:
             continue
+        if name in _OLD_REDUCTION and "reduction" in valid:
+            return name
         is_common = function.__name__ != "__init__" and (
             (name in _NUMPY_SPELLINGS and _NUMPY_SPELLINGS[name] in valid and _NUMPY_SPELLINGS[name] not in given)
             or (name == "generator" and (value is None or hasattr(value, "_in_use")))
@@ -91,6 +94,10 @@ def _common_keyword(function: Any, name: str, value: Any, args: tuple[Any, ...],
     """The keywords that PyTorch has on whole families of ops, so that no op has to spell them out."""
     if name in _NUMPY_SPELLINGS:
         return function(*args, **kwargs, **{_NUMPY_SPELLINGS[name]: value})
+    if name in _OLD_REDUCTION:
+        old = {each: kwargs.pop(each, None) for each in _OLD_REDUCTION} | {name: value}
+        if given := {each: is_on for each, is_on in old.items() if is_on is not None}:
+            kwargs["reduction"] = next((_OLD_REDUCTION[each] for each, is_on in given.items() if not is_on), "mean")
     if name == "generator" and value is not None:
         with value._in_use():
             return function(*args, **kwargs)

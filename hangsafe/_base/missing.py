@@ -22,9 +22,20 @@ _LEFT_OUT = {
     r"sparse\w*|to_sparse\w*|SparseAdam": "there are no sparse tensors. Use a dense one, index_add or scatter_add",
     r"Lazy\w+|Uninitialized\w+": "a layer needs its sizes when it is made. Use the layer without 'Lazy'",
     r"ao|quantiz\w+|q(u?int\w+|at)|float8\w+": "there is no quantisation. Use bfloat16 or float16, under hs.autocast",
+    r"nested\w*": "there are no nested tensors. Pad to one length, and use a mask",
+    r"flex_attention": "use scaled_dot_product_attention with a mask",
+    r"svd\w*|qr|eig\w*|cholesky\w*|p?inv(erse)?|(s?log)?det|solve\w*|lstsq": (
+        "matrices are not factorised. Where no gradient is needed, use numpy.linalg on tensor.numpy()"
+    ),
+    r"cpp_extension|library": "write a kernel with CuPy under hs.cuda.op, and its gradient in an autograd.Function",
+    r"tensorboard": "use the tensorboardX package, and give it numbers or NumPy arrays",
+    r"max_memory_allocated": "use max_memory_reserved",
+    r"new_group|i?send|i?recv|reduce(_scatter\w*)?|all_to_all\w*|\w+_object(_list)?": (
+        "the collectives are all_reduce, all_gather, broadcast and barrier, on tensors and among all ranks"
+    ),
     r"func|vmap": "there are no function transforms. Use a batch dimension, and autograd.grad",
     r"distributions": "there are no distribution classes. Use hs.randn, hs.multinomial and the formula",
-    r"export|symbolic_trace|trace(_module)?|Tracer": (
+    r"export|graph_module|symbolic_helper|symbolic_trace|trace(_module)?|Tracer": (
         "models are not traced or exported. Save the weights with hs.save, and export from PyTorch"
     ),
     r"multiprocessing": "use Python's own, and start ranks with mpirun or torchrun",
@@ -72,3 +83,14 @@ def refusing(name: str, advice: str | None = None) -> Any:
         raise NotImplementedError(f"{name} is not supported: {advice or why_not(name.rpartition('.')[2])}.")
 
     return type(name.rpartition(".")[2], (), {"__init__": refuse})
+
+
+def refusing_all(part: str) -> Callable[[str], Any]:
+    """A `__getattr__` for a part of PyTorch that is left out."""
+
+    def look_up(name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return refusing(f"{part}.{name}", why_not(part.rpartition(".")[2]))
+
+    return look_up

@@ -42,7 +42,10 @@ MOVED = {
     "trees": "_base.trees",
 }
 
-_NN_FILES = "activation batchnorm container conv dropout instancenorm linear loss module normalization padding pooling"
+_NN_FILES = (
+    "activation batchnorm container conv dropout flatten fold instancenorm linear loss module normalization padding "
+    "pixelshuffle pooling rnn sparse transformer upsampling utils"
+)
 # PyTorch's modules that have no namesake here. A row covers only itself.
 STAND_INS = {
     "distributed": "dist",
@@ -51,12 +54,23 @@ STAND_INS = {
     "jit.annotations": "_stand_ins.jit",
     "nn.common_types": "_stand_ins.nn_modules",
     "nn.modules": "_stand_ins.nn_modules",
-    **{f"nn.modules.{name}": "_stand_ins.nn_modules" for name in f"{_NN_FILES} transformer upsampling utils".split()},
+    **{f"nn.modules.{name}": "_stand_ins.nn_modules" for name in _NN_FILES.split()},
     **{name: f"_stand_ins.{name}" for name in ("accelerator", "compiler", "jit")},
     **dict.fromkeys(("fx", "onnx", "overrides"), "_stand_ins.tracing"),
     **dict.fromkeys(("hub", "utils.model_zoo"), "_stand_ins.hub"),
     "_dynamo": "_stand_ins.compiler",
+    "utils._pytree": "_stand_ins.pytree",
 }
+# A file often imports these for a path that its model never takes. So they import, with all that is below them, and
+# whatever is taken from them raises when it is called.
+LEFT_OUT = (
+    "ao distributions export fft func fx.graph_module multiprocessing nested nn.attention.flex_attention "
+    "onnx.symbolic_helper profiler quantization sparse utils.cpp_extension utils.tensorboard"
+).split()
+
+
+def left_out(name: str) -> str | None:
+    return next((each for each in LEFT_OUT if f"{name}.".startswith(f"hangsafe.{each}.")), None)
 
 
 def new_name(name: str) -> str | None:
@@ -74,7 +88,7 @@ class OldNames:
 
     @classmethod
     def find_spec(cls, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        return ModuleSpec(name, cls) if new_name(name) else None  # type: ignore[arg-type]
+        return ModuleSpec(name, cls) if new_name(name) or left_out(name) else None  # type: ignore[arg-type]
 
     @staticmethod
     def create_module(spec: ModuleSpec) -> None:
@@ -82,7 +96,12 @@ class OldNames:
 
     @staticmethod
     def exec_module(module: ModuleType) -> None:
-        sys.modules[module.__name__] = __import__(new_name(module.__name__) or "", fromlist=["__name__"])
+        if part := left_out(module.__name__):
+            from hangsafe._base import missing
+
+            vars(module).update(__path__=[], __getattr__=missing.refusing_all(part))
+        else:
+            sys.modules[module.__name__] = __import__(new_name(module.__name__) or "", fromlist=["__name__"])
 
 
 sys.meta_path.insert(0, OldNames)

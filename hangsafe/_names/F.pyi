@@ -6,6 +6,7 @@ from hangsafe._tensor.ops.pooling import adaptive_max_pool1d as adaptive_max_poo
 from hangsafe._tensor.ops.pooling import adaptive_max_pool2d as adaptive_max_pool2d
 from hangsafe._tensor.ops.pooling import adaptive_max_pool3d as adaptive_max_pool3d
 from hangsafe._tensor.ops.resizing import affine_grid as affine_grid
+from hangsafe._tensor.ops.activations import alpha_dropout as alpha_dropout
 from hangsafe._tensor.ops.pooling import avg_pool1d as avg_pool1d
 from hangsafe._tensor.ops.pooling import avg_pool2d as avg_pool2d
 from hangsafe._tensor.ops.pooling import avg_pool3d as avg_pool3d
@@ -29,6 +30,7 @@ from hangsafe._tensor.ops.activations import dropout1d as dropout1d
 from hangsafe._tensor.ops.activations import dropout2d as dropout2d
 from hangsafe._tensor.ops.activations import dropout3d as dropout3d
 from hangsafe._tensor.ops.activations import elu as elu
+from hangsafe._tensor.ops.activations import elu_ as elu_
 from hangsafe._tensor.ops.attention import embedding as embedding
 from hangsafe._tensor.ops.padding import fold as fold
 from hangsafe._tensor.ops.activations import gelu as gelu
@@ -40,6 +42,7 @@ from hangsafe._tensor.ops.activations import hardshrink as hardshrink
 from hangsafe._tensor.ops.activations import hardsigmoid as hardsigmoid
 from hangsafe._tensor.ops.activations import hardswish as hardswish
 from hangsafe._tensor.ops.activations import hardtanh as hardtanh
+from hangsafe._tensor.ops.other_losses import hinge_embedding_loss as hinge_embedding_loss
 from hangsafe._tensor.ops.other_losses import huber_loss as huber_loss
 from hangsafe._tensor.ops.normalization import instance_norm as instance_norm
 from hangsafe._tensor.ops.resizing import interpolate as interpolate
@@ -47,10 +50,12 @@ from hangsafe._tensor.ops.other_losses import kl_div as kl_div
 from hangsafe._tensor.ops.other_losses import l1_loss as l1_loss
 from hangsafe._tensor.ops.normalization import layer_norm as layer_norm
 from hangsafe._tensor.ops.activations import leaky_relu as leaky_relu
+from hangsafe._tensor.ops.activations import leaky_relu_ as leaky_relu_
 from hangsafe._tensor.ops.products import linear as linear
 from hangsafe._tensor.ops.normalization import local_response_norm as local_response_norm
 from hangsafe._tensor.ops.activations import log_softmax as log_softmax
 from hangsafe._tensor.ops.activations import logsigmoid as logsigmoid
+from hangsafe._tensor.ops.pooling import lp_pool2d as lp_pool2d
 from hangsafe._tensor.ops.other_losses import margin_ranking_loss as margin_ranking_loss
 from hangsafe._tensor.ops.pooling import max_pool1d as max_pool1d
 from hangsafe._tensor.ops.pooling import max_pool2d as max_pool2d
@@ -59,6 +64,7 @@ from hangsafe._tensor.ops.pooling import max_unpool2d as max_unpool2d
 from hangsafe._tensor.ops.activations import mish as mish
 from hangsafe._tensor.ops.other_losses import mse_loss as mse_loss
 from hangsafe._tensor.ops.attention import multi_head_attention_forward as multi_head_attention_forward
+from hangsafe._tensor.ops.other_losses import multilabel_soft_margin_loss as multilabel_soft_margin_loss
 from hangsafe._tensor.ops.losses import nll_loss as nll_loss
 from hangsafe._tensor.ops.normalization import normalize as normalize
 from hangsafe._tensor.ops.losses import one_hot as one_hot
@@ -86,6 +92,9 @@ from hangsafe._tensor.ops.activations import tanhshrink as tanhshrink
 from hangsafe._tensor.ops.activations import threshold as threshold
 from hangsafe._tensor.ops.other_losses import triplet_margin_loss as triplet_margin_loss
 from hangsafe._tensor.ops.padding import unfold as unfold
+from hangsafe._tensor.ops.resizing import interpolate as upsample
+from hangsafe._tensor.ops.resizing import upsample_bilinear as upsample_bilinear
+from hangsafe._tensor.ops.resizing import upsample_nearest as upsample_nearest
 
 __all__ = [
     "adaptive_avg_pool1d",
@@ -95,6 +104,7 @@ __all__ = [
     "adaptive_max_pool2d",
     "adaptive_max_pool3d",
     "affine_grid",
+    "alpha_dropout",
     "avg_pool1d",
     "avg_pool2d",
     "avg_pool3d",
@@ -118,6 +128,7 @@ __all__ = [
     "dropout2d",
     "dropout3d",
     "elu",
+    "elu_",
     "embedding",
     "fold",
     "gelu",
@@ -129,6 +140,7 @@ __all__ = [
     "hardsigmoid",
     "hardswish",
     "hardtanh",
+    "hinge_embedding_loss",
     "huber_loss",
     "instance_norm",
     "interpolate",
@@ -136,10 +148,12 @@ __all__ = [
     "l1_loss",
     "layer_norm",
     "leaky_relu",
+    "leaky_relu_",
     "linear",
     "local_response_norm",
     "log_softmax",
     "logsigmoid",
+    "lp_pool2d",
     "margin_ranking_loss",
     "max_pool1d",
     "max_pool2d",
@@ -148,6 +162,7 @@ __all__ = [
     "mish",
     "mse_loss",
     "multi_head_attention_forward",
+    "multilabel_soft_margin_loss",
     "nll_loss",
     "normalize",
     "one_hot",
@@ -175,4 +190,7 @@ __all__ = [
     "threshold",
     "triplet_margin_loss",
     "unfold",
+    "upsample",
+    "upsample_bilinear",
+    "upsample_nearest",
 ]

@@ -144,6 +144,7 @@ class Exported:
     expm1_ = _functions.expm1
     exponential_ = _drawing.exponential_
     fill_ = _inplace.fill_
+    fill_diagonal_ = _rearranging.fill_diagonal_
     fix = _formulas.trunc
     fix_ = _formulas.trunc
     flatten = _shapes.flatten
@@ -163,6 +164,7 @@ class Exported:
     gather = _indexing.gather
     ge = _arithmetic.ge
     ge_ = _arithmetic.ge
+    ger = _contractions.outer
     get_device = _questions.get_device
     greater = _arithmetic.gt
     greater_ = _arithmetic.gt
@@ -314,6 +316,7 @@ class Exported:
     softmax = _activations.softmax
     sort = _sorting.sort
     split = _shapes.split
+    split_with_sizes = _rearranging.split_with_sizes
     sqrt = _functions.sqrt
     sqrt_ = _functions.sqrt
     square = _arithmetic.square

@@ -20,6 +20,7 @@ from hangsafe._tensor.ops.formulas import asinh as arcsinh
 from hangsafe._tensor.ops.formulas import atan as arctan
 from hangsafe._tensor.ops.arithmetic import atan2 as arctan2
 from hangsafe._tensor.ops.formulas import atanh as arctanh
+from hangsafe._tensor.ops.questions import are_deterministic_algorithms_enabled as are_deterministic_algorithms_enabled
 from hangsafe._tensor.ops.reductions import argmax as argmax
 from hangsafe._tensor.ops.reductions import argmin as argmin
 from hangsafe._tensor.ops.sorting import argsort as argsort
@@ -33,6 +34,7 @@ from hangsafe._tensor.ops.arithmetic import atan2 as atan2
 from hangsafe._tensor.ops.formulas import atanh as atanh
 from hangsafe._tensor.ops.rearranging import atleast_1d as atleast_1d
 from hangsafe._tensor.ops.rearranging import atleast_2d as atleast_2d
+from hangsafe._tensor.ops.rearranging import atleast_3d as atleast_3d
 from hangsafe._tensor.ops.contractions import baddbmm as baddbmm
 from hangsafe._tensor.ops.drawing import bernoulli as bernoulli
 from hangsafe._tensor.ops.scattering import bincount as bincount
@@ -42,6 +44,7 @@ from hangsafe._tensor.ops.arithmetic import bitwise_not as bitwise_not
 from hangsafe._tensor.ops.arithmetic import bitwise_or as bitwise_or
 from hangsafe._tensor.ops.formulas import bitwise_right_shift as bitwise_right_shift
 from hangsafe._tensor.ops.arithmetic import bitwise_xor as bitwise_xor
+from hangsafe._tensor.ops.rearranging import block_diag as block_diag
 from hangsafe._tensor.ops.contractions import bmm as bmm
 from hangsafe._tensor.ops.rearranging import broadcast_shapes as broadcast_shapes
 from hangsafe._tensor.ops.rearranging import broadcast_tensors as broadcast_tensors
@@ -80,6 +83,7 @@ from hangsafe._tensor.ops.accumulating import diff as diff
 from hangsafe._tensor.ops.arithmetic import div as div
 from hangsafe._tensor.ops.arithmetic import div as divide
 from hangsafe._tensor.ops.contractions import dot as dot
+from hangsafe._tensor.ops.rearranging import dstack as dstack
 from hangsafe._tensor.ops.contractions import einsum as einsum
 from hangsafe._tensor.ops.creation import empty as empty
 from hangsafe._tensor.ops.creation import empty_like as empty_like
@@ -109,6 +113,8 @@ from hangsafe._tensor.ops.creation import full as full
 from hangsafe._tensor.ops.creation import full_like as full_like
 from hangsafe._tensor.ops.indexing import gather as gather
 from hangsafe._tensor.ops.arithmetic import ge as ge
+from hangsafe._tensor.ops.contractions import outer as ger
+from hangsafe._tensor.ops.questions import get_autocast_cpu_dtype as get_autocast_cpu_dtype
 from hangsafe._tensor.ops.questions import get_autocast_dtype as get_autocast_dtype
 from hangsafe._tensor.ops.questions import get_autocast_gpu_dtype as get_autocast_gpu_dtype
 from hangsafe._tensor.ops.questions import get_default_device as get_default_device
@@ -128,8 +134,10 @@ from hangsafe._tensor.ops.scattering import index_fill as index_fill
 from hangsafe._tensor.ops.scattering import index_put as index_put
 from hangsafe._tensor.ops.indexing import index_select as index_select
 from hangsafe._tensor.ops.questions import initial_seed as initial_seed
+from hangsafe._tensor.ops.questions import is_autocast_cpu_enabled as is_autocast_cpu_enabled
 from hangsafe._tensor.ops.questions import is_autocast_enabled as is_autocast_enabled
 from hangsafe._tensor.ops.questions import is_complex as is_complex
+from hangsafe._tensor.ops.questions import is_floating_point as is_floating_point
 from hangsafe._tensor.ops.questions import is_tensor as is_tensor
 from hangsafe._tensor.ops.arithmetic import isclose as isclose
 from hangsafe._tensor.ops.functions import isfinite as isfinite
@@ -157,6 +165,7 @@ from hangsafe._tensor.ops.formulas import logical_not as logical_not
 from hangsafe._tensor.ops.formulas import logical_or as logical_or
 from hangsafe._tensor.ops.formulas import logical_xor as logical_xor
 from hangsafe._tensor.ops.formulas import logit as logit
+from hangsafe._tensor.ops.creation import logspace as logspace
 from hangsafe._tensor.ops.accumulating import logsumexp as logsumexp
 from hangsafe._tensor.ops.arithmetic import lt as lt
 from hangsafe._tensor.ops.arithmetic import masked_fill as masked_fill
@@ -188,6 +197,7 @@ from hangsafe._tensor.ops.scattering import nonzero as nonzero
 from hangsafe._tensor.ops.reductions import norm as norm
 from hangsafe._tensor.ops.drawing import normal as normal
 from hangsafe._tensor.ops.arithmetic import ne as not_equal
+from hangsafe._tensor.ops.questions import numel as numel
 from hangsafe._tensor.ops.creation import ones as ones
 from hangsafe._tensor.ops.creation import ones_like as ones_like
 from hangsafe._tensor.ops.contractions import outer as outer
@@ -198,6 +208,7 @@ from hangsafe._tensor.ops.rearranging import pixel_unshuffle as pixel_unshuffle
 from hangsafe._tensor.ops.formulas import positive as positive
 from hangsafe._tensor.ops.arithmetic import pow as pow
 from hangsafe._tensor.ops.accumulating import prod as prod
+from hangsafe._tensor.ops.questions import promote_types as promote_types
 from hangsafe._tensor.ops.sorting import quantile as quantile
 from hangsafe._tensor.ops.formulas import rad2deg as rad2deg
 from hangsafe._tensor.ops.creation import rand as rand
@@ -239,6 +250,7 @@ from hangsafe._tensor.ops.formulas import sinh as sinh
 from hangsafe._tensor.ops.activations import softmax as softmax
 from hangsafe._tensor.ops.sorting import sort as sort
 from hangsafe._tensor.ops.shapes import split as split
+from hangsafe._tensor.ops.rearranging import split_with_sizes as split_with_sizes
 from hangsafe._tensor.ops.functions import sqrt as sqrt
 from hangsafe._tensor.ops.arithmetic import square as square
 from hangsafe._tensor.ops.shapes import squeeze as squeeze
@@ -263,7 +275,9 @@ from hangsafe._tensor.ops.sorting import topk as topk
 from hangsafe._tensor.ops.accumulating import trace as trace
 from hangsafe._tensor.ops.shapes import transpose as transpose
 from hangsafe._tensor.ops.rearranging import tril as tril
+from hangsafe._tensor.ops.rearranging import tril_indices as tril_indices
 from hangsafe._tensor.ops.rearranging import triu as triu
+from hangsafe._tensor.ops.rearranging import triu_indices as triu_indices
 from hangsafe._tensor.ops.arithmetic import div as true_divide
 from hangsafe._tensor.ops.formulas import trunc as trunc
 from hangsafe._tensor.ops.shapes import unbind as unbind
@@ -302,6 +316,7 @@ __all__ = [
     "arctan",
     "arctan2",
     "arctanh",
+    "are_deterministic_algorithms_enabled",
     "argmax",
     "argmin",
     "argsort",
@@ -315,6 +330,7 @@ __all__ = [
     "atanh",
     "atleast_1d",
     "atleast_2d",
+    "atleast_3d",
     "baddbmm",
     "bernoulli",
     "bincount",
@@ -324,6 +340,7 @@ __all__ = [
     "bitwise_or",
     "bitwise_right_shift",
     "bitwise_xor",
+    "block_diag",
     "bmm",
     "broadcast_shapes",
     "broadcast_tensors",
@@ -362,6 +379,7 @@ __all__ = [
     "div",
     "divide",
     "dot",
+    "dstack",
     "einsum",
     "empty",
     "empty_like",
@@ -391,6 +409,8 @@ __all__ = [
     "full_like",
     "gather",
     "ge",
+    "ger",
+    "get_autocast_cpu_dtype",
     "get_autocast_dtype",
     "get_autocast_gpu_dtype",
     "get_default_device",
@@ -410,8 +430,10 @@ __all__ = [
     "index_put",
     "index_select",
     "initial_seed",
+    "is_autocast_cpu_enabled",
     "is_autocast_enabled",
     "is_complex",
+    "is_floating_point",
     "is_tensor",
     "isclose",
     "isfinite",
@@ -439,6 +461,7 @@ __all__ = [
     "logical_or",
     "logical_xor",
     "logit",
+    "logspace",
     "logsumexp",
     "lt",
     "masked_fill",
@@ -470,6 +493,7 @@ __all__ = [
     "norm",
     "normal",
     "not_equal",
+    "numel",
     "ones",
     "ones_like",
     "outer",
@@ -480,6 +504,7 @@ __all__ = [
     "positive",
     "pow",
     "prod",
+    "promote_types",
     "quantile",
     "rad2deg",
     "rand",
@@ -521,6 +546,7 @@ __all__ = [
     "softmax",
     "sort",
     "split",
+    "split_with_sizes",
     "sqrt",
     "square",
     "squeeze",
@@ -545,7 +571,9 @@ __all__ = [
     "trace",
     "transpose",
     "tril",
+    "tril_indices",
     "triu",
+    "triu_indices",
     "true_divide",
     "trunc",
     "unbind",

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
+from hangsafe._base import missing
 from hangsafe._device import compute
 from hangsafe._tensor.mirrors import check_writable, pass_on
 from hangsafe._device.array import Array
@@ -19,6 +21,9 @@ if TYPE_CHECKING:
 
 __all__ = [
     "init",
+    "init_process_group",
+    "destroy_process_group",
+    "is_available",
     "is_initialized",
     "get_rank",
     "get_local_rank",
@@ -42,6 +47,37 @@ def init(*, port: int | None = None, timeout: float = 1800.0) -> None:
         raise ValueError(f"init: got timeout={timeout!r}, expected a positive number of seconds")
     if world.joined is None:
         world.joined = world.World(port, timeout)
+
+
+@keywords
+def init_process_group(
+    backend: str | None = None,
+    init_method: str | None = None,
+    timeout: timedelta | None = None,
+    world_size: int = -1,
+    rank: int = -1,
+    *,
+    device_id: object = None,
+) -> None:
+    """`init`, as PyTorch spells it. A tensor's device picks the back end, and the launcher gives the ranks."""
+    if init_method not in (None, "env://"):
+        raise NotImplementedError(
+            f"init_process_group: init_method={init_method!r} is not supported. Start with torchrun, mpirun or srun."
+        )
+    init() if timeout is None else init(timeout=timeout.total_seconds())
+    if rank not in (-1, get_rank()) or world_size not in (-1, get_world_size()):
+        raise DistError(
+            f"init_process_group: got rank={rank} and world_size={world_size}, but the launcher made this rank "
+            f"{get_rank()} of {get_world_size()}. Start the ranks with torchrun, mpirun or srun."
+        )
+
+
+def destroy_process_group() -> None:
+    """Does nothing: a rank leaves the others as it exits."""
+
+
+def is_available() -> bool:
+    return True
 
 
 def is_initialized() -> bool:
@@ -126,4 +162,4 @@ def __getattr__(name: str) -> Any:
         from hangsafe.nn.parallel import DistributedDataParallel
 
         return DistributedDataParallel
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    raise missing.error(__name__, name, __all__)

@@ -12,6 +12,7 @@ from hangsafe.nn.activations import (
     GELU,
     GLU,
     SELU,
+    AlphaDropout,
     Dropout,
     Dropout1d,
     Dropout2d,
@@ -29,6 +30,7 @@ from hangsafe.nn.activations import (
     Sigmoid,
     SiLU,
     Softmax,
+    Softmax2d,
     Softmin,
     Softplus,
     Softshrink,
@@ -67,11 +69,13 @@ from hangsafe.nn.losses import (
     CosineEmbeddingLoss,
     CosineSimilarity,
     CrossEntropyLoss,
+    HingeEmbeddingLoss,
     HuberLoss,
     KLDivLoss,
     L1Loss,
     MarginRankingLoss,
     MSELoss,
+    MultiLabelSoftMarginLoss,
     NLLLoss,
     PairwiseDistance,
     SmoothL1Loss,
@@ -106,10 +110,12 @@ from hangsafe.nn.pooling import (
     ChannelShuffle,
     CircularPad1d,
     CircularPad2d,
+    CircularPad3d,
     ConstantPad1d,
     ConstantPad2d,
     ConstantPad3d,
     Fold,
+    LPPool2d,
     MaxPool1d,
     MaxPool2d,
     MaxPool3d,
@@ -118,6 +124,7 @@ from hangsafe.nn.pooling import (
     PixelUnshuffle,
     ReflectionPad1d,
     ReflectionPad2d,
+    ReflectionPad3d,
     ReplicationPad1d,
     ReplicationPad2d,
     ReplicationPad3d,
@@ -127,9 +134,16 @@ from hangsafe.nn.pooling import (
     UpsamplingNearest2d,
     ZeroPad1d,
     ZeroPad2d,
+    ZeroPad3d,
 )
 
-__all__ = ["functional", "init", "parallel", "utils", *(name for name in dir() if name[0].isupper())]
+__all__ = [
+    "functional",
+    "init",
+    "parallel",
+    "utils",
+    *(name for name in dir() if name[0].isupper() and name != "TYPE_CHECKING"),
+]
 
 # Model files name these in `isinstance` tests, and in classes that a given model may never build.
 RNN, LSTM, GRU, RNNCell, LSTMCell, GRUCell, RNNBase = (

@@ -160,6 +160,11 @@ class LogSoftmax(Stateless, calls=F.log_softmax): ...
 class Softmin(Stateless, calls=F.softmin): ...
 
 
+class Softmax2d(Module):
+    def forward(self, input: Tensor) -> Tensor:
+        return F.softmax(input, -3)
+
+
 class _Dropout(Module):
     @keywords
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
@@ -192,3 +197,8 @@ class Dropout1d(_Dropout):
 class Dropout3d(_Dropout):
     def forward(self, input: Tensor) -> Tensor:
         return F.dropout3d(input, self.p, self.training, self.inplace)
+
+
+class AlphaDropout(_Dropout):
+    def forward(self, input: Tensor) -> Tensor:
+        return F.alpha_dropout(input, self.p, self.training, self.inplace)

@@ -22,6 +22,8 @@ from hangsafe.nn.module import Module
 from hangsafe.nn.norm import LayerNorm
 from hangsafe.nn.parameter import Parameter
 
+__path__: list[str] = []  # PyTorch has modules below this one
+
 Mask = Tensor | None
 Activation = str | Callable[[Tensor], Tensor]
 

@@ -37,6 +37,8 @@ class _NormBase(Module):
         track_running_stats: bool = True,
         device: Any = None,
         dtype: DType | None = None,
+        *,
+        bias: bool = True,
     ) -> None:
         self.num_features = count(self, "num_features", num_features)
         self.eps = eps
@@ -48,7 +50,7 @@ class _NormBase(Module):
             return hs.empty(self.num_features, dtype=dtype, device=device)
 
         self.weight = Parameter(per_channel()) if affine else None
-        self.bias = Parameter(per_channel()) if affine else None
+        self.bias = Parameter(per_channel()) if affine and bias else None
         self.register_buffer("running_mean", per_channel() if track_running_stats else None)
         self.register_buffer("running_var", per_channel() if track_running_stats else None)
         batches = hs.empty((), dtype=int64, device=device) if track_running_stats else None
@@ -120,8 +122,10 @@ class _InstanceNorm(_NormBase):
         track_running_stats: bool = False,
         device: Any = None,
         dtype: DType | None = None,
+        *,
+        bias: bool = True,
     ) -> None:
-        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype, bias=bias)
 
     def forward(self, input: Tensor) -> Tensor:
         self._check_input_dim(input)

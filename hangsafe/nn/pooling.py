@@ -58,6 +58,9 @@ class AdaptiveAvgPool2d(Stateless, calls=F.adaptive_avg_pool2d): ...
 class AdaptiveAvgPool3d(Stateless, calls=F.adaptive_avg_pool3d): ...
 
 
+class LPPool2d(Stateless, calls=F.lp_pool2d): ...
+
+
 class MaxUnpool2d(_Pool, calls=F.max_unpool2d, inputs=2): ...
 
 
@@ -161,3 +164,15 @@ class CircularPad1d(_Pad):
 
 class CircularPad2d(_Pad):
     _mode, _rank = "circular", 2
+
+
+class ZeroPad3d(_Pad):
+    _mode, _rank = "constant", 3
+
+
+class ReflectionPad3d(_Pad):
+    _mode, _rank = "reflect", 3
+
+
+class CircularPad3d(_Pad):
+    _mode, _rank = "circular", 3

@@ -116,6 +116,17 @@ def test_collectives_need_init():
         hs.dist.all_reduce(hs.ones(1))
 
 
+def test_pytorchs_way_to_start_cannot_contradict_the_launcher(tmp_path):
+    source = """
+        from hangsafe import distributed as dist
+        dist.init_process_group("nccl", rank=0, world_size=1)
+        print(dist.get_world_size())
+        dist.init_process_group(rank=1, world_size=2)
+    """
+    job = jobs.run(tmp_path, source, timeout=100)
+    assert job.stdout == "1\n" and "the launcher made this rank 0 of 1" in job.stderr
+
+
 def test_under_torchrun_ranks_meet_and_cpu_collectives_raise(tmp_path):
     source = f"""
         import hangsafe as hs

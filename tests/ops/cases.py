@@ -50,6 +50,11 @@ FORMULAS = {
         index((9,), 5),
     ),
     "activations": (each(".celu .selu .logsigmoid .softsign .tanhshrink .hardshrink .softshrink .glu"), (4, 6)),
+    "old-in-place": (lambda m, x: (m.F.elu_(x * 2), m.F.leaky_relu_(x * 2), (x * 2).fill_diagonal_(3)), (4, 5)),
+    "linalg": (
+        lambda m, x: (m.linalg.vector_norm(x, 3, (0, 2)), m.linalg.norm(x), m.linalg.norm(x, "fro", (1, 3))),
+        IMAGES,
+    ),
     "prelu": (each(".prelu"), IMAGES, (4,)),
     "in-place": (lambda m, x, y: (x * 2).lerp_(y, 0.25).clip_(max=1.0).tril_().sigmoid_(), (4, 5), (5,)),
 }
@@ -59,6 +64,8 @@ REARRANGING = {
     "repeats": (lambda m, x: (x.tile(2), x.repeat_interleave(2, 1)), IMAGES),
     "uneven-repeats": (lambda m, x, n: x.repeat_interleave(n, 1, output_size=7), (2, 3), ORDER),
     "split-and-join": (lambda m, x: (m.hstack(x.tensor_split(3)[1:]), m.vstack(x.tensor_split([1, 3]))), (4, 5)),
+    "blocks": (lambda m, x, y: (m.block_diag(x, y), m.dstack([x, x]), *x.split_with_sizes([1, 3])), (4, 5), (2,)),
+    "logspace": (lambda m, x: m.logspace(-1, 2, 7, 2, dtype=x.dtype, device=x.device), (1,)),
     "meshgrid": (lambda m, a, b: m.meshgrid(a, b, indexing="ij") + m.meshgrid([a, b], indexing="xy"), (3,), (4,)),
     "triangles": (lambda m, x: (x.tril(), x.triu(1), x.diagonal(-1, 3, 2), x[0, 0, 0].diag(2)), IMAGES),
     "windows": (lambda m, x: (x.unfold(2, 3, 2), x.contiguous().as_strided((3, 4), (2, 1))), IMAGES),
@@ -153,6 +160,8 @@ LAYERS = {
         lambda m, x: each(".max_pool3d .avg_pool3d .adaptive_avg_pool3d", (2, 1, 3))(m, x.double()),
         distinct(2, 2, 5, 3, 4),
     ),
+    "lp_pool": (lambda m, x: m.F.lp_pool2d(x, 2, (3, 2)), IMAGES),
+    "upsample": (each(".upsample .upsample_nearest .upsample_bilinear", (9, 7)), IMAGES),
     "pool-indices": (
         lambda m, x: (*m.F.max_pool2d(x, 3, 2, 1, 1, True, True), *m.F.adaptive_max_pool2d(x, 4, True)),
         distinct(2, 3, 6, 5),
@@ -193,6 +202,7 @@ LOSSES = {
         SHARES,
         Input((5,), grad=False),
     ),
+    "signs": (each(".multilabel_soft_margin_loss .hinge_embedding_loss"), (4,), SIGNS),
     "kl_div": (lambda m, x, y: m.F.kl_div(x, y, reduction="batchmean"), (4, 5), SHARES),
     "margins": (
         lambda m, a, b, y: (

@@ -92,6 +92,23 @@ def test_results_of_no_fixed_shape(device):
     check(device, function, index((2, 9), 3), mask(9), dtypes=["int64"])
 
 
+def test_whole_numbers_in_a_range_or_a_triangle(device):
+    def function(m, x):
+        steps = [m.arange(-0.9, 2.2, 2.0, dtype=dtype, device=x.device) for dtype in (m.uint8, m.int32, m.int64)]
+        return *steps, m.tril_indices(3, 4, 1, device=x.device), m.triu_indices(3, 2, device=x.device)
+
+    check(device, function, (1,), dtypes=["float32"], grad=False)
+
+
+def test_a_norm_below_one_has_no_slope_at_zero(device):
+    check(device, lambda m, x: m.linalg.vector_norm(x, 0.5), given([0.0, 2.0, -1.0]))
+
+
+def test_a_distance_between_bytes_is_refused():
+    with pytest.raises(TypeError, match="pairwise_distance: got only bytes"):
+        F.pairwise_distance(*hs.ones(2, 3, dtype=hs.uint8))
+
+
 def test_any_op_takes_out_and_numpys_keywords(device):
     def function(m, x, y, places):
         m.maximum(x, y, out=y)
@@ -147,6 +164,7 @@ def test_multinomial_refuses_bad_weights(device, weights):
     [
         (lambda x: x.bernoulli_(0.2), 0.2, 0.4),
         (lambda x: hs.bernoulli(x + 0.9), 0.9, 0.3),
+        (lambda x: F.alpha_dropout(x.normal_(), 0.3, True) / 2, 0, 0.5),
         (lambda x: x.exponential_(4), 0.25, 0.25),
         (lambda x: x.random_(2, 4), 2.5, 0.5),
         (lambda x: hs.normal(x + 3, 0.5), 3, 0.5),

@@ -22,6 +22,7 @@ from hangsafe._tensor.ops.precision import in_floats
 from hangsafe._tensor.ops.registry import export
 from hangsafe._tensor.tensor import Tensor
 
+_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 _relu_derivative = partial(each, "relu_backward")
 
 
@@ -61,6 +62,16 @@ def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = Fals
 @export("F")
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     return _activate("elu", input, inplace, alpha)
+
+
+@export("F")
+def leaky_relu_(input: Tensor, negative_slope: float = 0.01) -> Tensor:
+    return leaky_relu(input, negative_slope, True)
+
+
+@export("F")
+def elu_(input: Tensor, alpha: float = 1.0) -> Tensor:
+    return elu(input, alpha, True)
 
 
 @export("F")
@@ -125,7 +136,7 @@ def celu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
 
 @export("F")
 def selu(input: Tensor, inplace: bool = False) -> Tensor:
-    return _run("selu", input, inplace, in_floats(lambda x: elu(x, 1.6732632423543772) * 1.0507009873554805))
+    return _run("selu", input, inplace, in_floats(lambda x: elu(x, _SELU_ALPHA) * _SELU_SCALE))
 
 
 @export("F")
@@ -255,6 +266,16 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
     if not _drops("dropout", input, p, training):
         return input
     return _run("dropout", input, inplace, lambda x: _dropout(x, float(p)))
+
+
+@export("F")
+def alpha_dropout(input: Tensor, p: float = 0.5, training: bool = False, inplace: bool = False) -> Tensor:
+    """Drops to SELU's lowest value, and then restores a mean of 0 and a variance of 1."""
+    if not _drops("alpha_dropout", input, p, training):
+        return input
+    lowest, dropped = -_SELU_ALPHA * _SELU_SCALE, _dropout(input.new_ones(input.shape), float(p)) == 0
+    scale = ((1 - p) * (1 + p * lowest**2)) ** -0.5 if p < 1 else 0.0
+    return _run("alpha_dropout", input, inplace, lambda x: (x.masked_fill(dropped, lowest) - p * lowest) * scale)
 
 
 def _channel_dropout(op: str, input: Tensor, p: float, training: bool, inplace: bool, rank: int) -> Tensor:

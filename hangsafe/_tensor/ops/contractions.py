@@ -62,7 +62,7 @@ def baddbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: float = 1, a
     return _plus(input, _product("baddbmm", batch1, batch2, (3, 3)), beta, alpha)
 
 
-@export
+@export(aliases="ger")
 def outer(input: Tensor, vec2: Tensor) -> Tensor:
     if (input.ndim, vec2.ndim) != (1, 1):
         raise ValueError(f"outer: got shapes {input.shape} and {vec2.shape}, expected two vectors")

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from hangsafe._base import capturing
-from hangsafe._device import backends, compute, dtypes, layout
+from hangsafe._device import backends, compute, dtypes
 from hangsafe._device.array import Array
 from hangsafe._device.backends import DeviceLike
 from hangsafe._device.dtypes import DType
@@ -186,11 +186,12 @@ def full_like(
     dtype: DType | None = None,
     device: DeviceLike = None,
     requires_grad: bool = False,
+    memory_format: convert.MemoryFormat = convert.preserve_format,
 ) -> Tensor:
     x = input._array
     backend = x.backend if device is None else backends.get(device)
     dtype = arguments.element_type("full_like", dtype, x.dtype)
-    out = _filled("full_like", backend, x.shape, fill_value, dtype, layout.dense_like(x.shape, x.strides))
+    out = _filled("full_like", backend, x.shape, fill_value, dtype, convert.strides_for("full_like", memory_format, x))
     return Tensor(out, requires_grad)
 
 
@@ -220,6 +221,24 @@ def linspace(
 
 
 @export("hs")
+def logspace(
+    start: float,
+    end: float,
+    steps: int,
+    base: float = 10.0,
+    *,
+    dtype: DType | None = None,
+    device: DeviceLike = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    dtype = arguments.element_type("logspace", dtype, dtypes.float32)
+    if not dtype.is_floating_point:
+        raise TypeError(f"logspace: got dtype={dtype}, expected a floating-point type")
+    powers = linspace(start, end, steps, dtype=dtypes.float64, device=device)
+    return (base**powers).to(dtype).requires_grad_(requires_grad)
+
+
+@export("hs")
 def eye(
     n: int, m: int | None = None, *, dtype: DType | None = None, device: DeviceLike = None, requires_grad: bool = False
 ) -> Tensor:
@@ -246,14 +265,14 @@ def arange(
     if end is None:
         start, end = 0, start
     start, end, step = (_number("arange", value) for value in (start, end, step))
-    if (
-        dtype is dtypes.int64 and math.isfinite(start + end + step) and int(step)
-    ):  # PyTorch truncates for this type only
+    if dtype is dtypes.int64 and math.isfinite(start + end + step) and int(step):  # its count follows from these
         start, end, step = int(start), int(end), int(step)
     if step == 0 or not 0 <= (end - start) / step < math.inf:
         raise ValueError(f"arange: got start={start}, end={end} and step={step}, expected steps that reach the end")
     whole = all(isinstance(value, int) for value in (start, end, step))
     out = backends.get(device).count_up(math.ceil((end - start) / step))
+    if isinstance(dtype, DType) and not dtype.is_floating_point:
+        start, step = int(start), int(step)
     if (start, step) != (0, 1):
         out = compute.map("add", compute.map("mul", out, step, dtype=dtypes.int64 if whole else dtypes.float64), start)
     dtype = arguments.element_type("arange", dtype, dtypes.int64 if whole else dtypes.float32)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from hangsafe._base import missing
 from hangsafe._base.checks import keywords
 from hangsafe._device import dtypes
 from hangsafe._tensor.ops import (
@@ -28,6 +29,8 @@ from hangsafe._tensor.ops import (
 from hangsafe._tensor.ops.elementwise import Operand
 from hangsafe._tensor.ops.registry import IN_PLACE, PLACES
 from hangsafe._tensor.tensor import Tensor
+
+LEFT_OUT = ("to_sparse", "imag", "angle", "stft", "inverse", "det", "svd")
 
 
 def _reflected(function: Callable[[Any, Any], Tensor]) -> Callable[[Any, Operand], Tensor]:
@@ -150,6 +153,13 @@ class Methods(Exported):
         return float(interop.only_value(self, "float() of a tensor"))
 
 
+def _left_out(name: str) -> property:
+    def refuse(self: Tensor) -> None:
+        raise missing.error("Tensor", name, ())
+
+    return property(refuse)
+
+
 def _attach() -> None:
     for family in pkgutil.iter_modules([os.path.dirname(__file__)]):
         importlib.import_module(f"{__package__}.{family.name}")
@@ -157,6 +167,8 @@ def _attach() -> None:
     overwriting = {name: inplace.overwriting(name, function) for name, function in PLACES[IN_PLACE].items()}
     for name, value in (overwriting | PLACES["Tensor"] | own).items():
         setattr(Tensor, name, value)
+    for name in LEFT_OUT:  # a `__getattr__` would slow down every attribute
+        setattr(Tensor, name, _left_out(name))
 
 
 _attach()

@@ -140,3 +140,19 @@ def triplet_margin_loss(
     if swap:
         far = far.minimum(contractions.pairwise_distance(positive, negative, p, eps))
     return reduced("triplet_margin_loss", (margin + near - far).clamp(min=0), reduction)
+
+
+@export("F")
+@in_full_precision
+def multilabel_soft_margin_loss(
+    input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean"
+) -> Tensor:
+    losses = binary_cross_entropy_with_logits(input, target, weight, reduction="none")
+    return reduced("multilabel_soft_margin_loss", losses.mean(-1), reduction)
+
+
+@export("F")
+@in_full_precision
+def hinge_embedding_loss(input: Tensor, target: Tensor, margin: float = 1.0, *, reduction: str = "mean") -> Tensor:
+    losses = where(target != 1, (margin - input).clamp(min=0), 0) + where(target != -1, input, 0)
+    return reduced("hinge_embedding_loss", losses, reduction)

@@ -15,7 +15,7 @@ from hangsafe._tensor import fusion
 from hangsafe._tensor.graph import result
 from hangsafe._tensor.ops import arguments, creation
 from hangsafe._tensor.ops.arguments import Dims, hashable
-from hangsafe._tensor.ops.precision import widened
+from hangsafe._tensor.ops.precision import in_floats, widened
 from hangsafe._tensor.ops.registry import export
 from hangsafe._tensor.tensor import Tensor
 
@@ -238,3 +238,13 @@ def max_unpool2d(
     size = output_size[-2:] if output_size else [(n - 1) * step + width - 2 * margin for n, width, step, margin in axes]
     out = input.new_zeros(*input.shape[:-2], math.prod(size))
     return out.scatter(-1, indices.flatten(-2), input.flatten(-2)).unflatten(-1, size)
+
+
+@export("F")
+@in_floats
+def lp_pool2d(
+    input: Tensor, norm_type: float, kernel_size: Dims, stride: Dims | None = None, ceil_mode: bool = False
+) -> Tensor:
+    means = avg_pool2d(input**norm_type, kernel_size, stride, 0, ceil_mode)
+    area = math.prod(arguments.pair("lp_pool2d", "kernel_size", kernel_size, 1))
+    return (means.sign() * means.abs().relu() * area) ** (1 / norm_type)  # the ReLU makes the slope at 0 finite

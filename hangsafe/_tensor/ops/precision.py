@@ -26,6 +26,8 @@ def _in_floats(function: Callable[P, Tensor], stays_wide: bool) -> Callable[P, T
         arrays = [each._array for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
         if not arrays:
             raise TypeError(f"{function.__name__}: got {type_name((*args, None)[0])}, expected a hangsafe Tensor")
+        if stays_wide and all(each.dtype is dtypes.uint8 for each in arrays):  # PyTorch's differences wrap around
+            raise TypeError(f"{function.__name__}: got only bytes, expected a floating-point type. Use .float().")
         dtype = common_type(*map(ranked, arrays), (0, dtypes.float32))
 
         def widen(value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import warnings
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from hangsafe._device import backends, dtypes, numerics
 from hangsafe._device.dtypes import DType
 from hangsafe._tensor.modes import state
+from hangsafe._tensor.ops import arguments
 from hangsafe._tensor.ops.creation import tensor
 from hangsafe._tensor.ops.registry import export
 from hangsafe._tensor.tensor import Tensor
@@ -27,6 +29,21 @@ def is_tensor(obj: object) -> bool:
 @export
 def is_complex(input: Tensor) -> bool:
     return False
+
+
+@export("hs")
+def is_floating_point(input: Tensor) -> bool:
+    return input.dtype.is_floating_point
+
+
+@export("hs")
+def numel(input: Tensor) -> int:
+    return math.prod(input.shape)
+
+
+@export("hs")
+def promote_types(type1: DType, type2: DType) -> DType:
+    return dtypes.promote(*(arguments.element_type("promote_types", each, dtypes.float32) for each in (type1, type2)))
 
 
 @export("Tensor")
@@ -73,6 +90,16 @@ def get_autocast_gpu_dtype() -> DType:
 
 
 @export("hs")
+def is_autocast_cpu_enabled() -> bool:
+    return is_autocast_enabled("cpu")
+
+
+@export("hs")
+def get_autocast_cpu_dtype() -> DType:
+    return get_autocast_dtype("cpu")
+
+
+@export("hs")
 def get_default_dtype() -> DType:
     return dtypes.float32
 
@@ -109,6 +136,11 @@ def use_deterministic_algorithms(mode: bool, *, warn_only: bool = False) -> None
     if mode:
         message = "on a GPU this covers only convolutions: the gradients of indexing and pooling add in no fixed order"
         warnings.warn(f"use_deterministic_algorithms: {message}", stacklevel=3)
+
+
+@export("hs")
+def are_deterministic_algorithms_enabled() -> bool:
+    return numerics.deterministic
 
 
 @export("hs")

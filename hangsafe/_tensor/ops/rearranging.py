@@ -10,6 +10,8 @@ from typing import Any
 from hangsafe._base.checks import option
 from hangsafe._device import compute
 from hangsafe._device.array import Array
+from hangsafe._device.backends import DeviceLike
+from hangsafe._device.dtypes import DType, int64
 from hangsafe._device.layout import Shape
 from hangsafe._tensor.aliasing import note_view
 from hangsafe._tensor.graph import result
@@ -107,6 +109,33 @@ def hstack(tensors: Sequence[Tensor]) -> Tensor:
 @export("hs")
 def vstack(tensors: Sequence[Tensor]) -> Tensor:
     return shapes.cat(atleast_2d(tensors))
+
+
+@export("hs")
+def atleast_3d(*tensors: Tensor | Sequence[Tensor]) -> Any:
+    return _at_least(tensors, lambda shape: shape if len(shape) > 2 else (*(1, 1, *shape)[-2:], 1))
+
+
+@export("hs")
+def dstack(tensors: Sequence[Tensor]) -> Tensor:
+    return shapes.cat(atleast_3d(tensors), 2)
+
+
+@export
+def split_with_sizes(input: Tensor, split_sizes: Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
+    return input.split(list(split_sizes), dim)
+
+
+@export("hs")
+def block_diag(*tensors: Tensor) -> Tensor:
+    blocks = atleast_2d(tensors)
+    if not blocks or any(block.ndim > 2 for block in blocks):
+        raise ValueError(f"block_diag: got shapes {[each.shape for each in tensors]}, expected some matrices")
+    rows = [
+        [block if other == own else block.new_zeros(len(block), beside.shape[1]) for other, beside in enumerate(blocks)]
+        for own, block in enumerate(blocks)
+    ]
+    return shapes.cat([shapes.cat(row, 1) for row in rows])
 
 
 @export("hs")
@@ -251,6 +280,23 @@ def tril(input: Tensor, diagonal: int = 0) -> Tensor:
 @export(inplace=True)
 def triu(input: Tensor, diagonal: int = 0) -> Tensor:
     return input.masked_fill(_above_diagonal("triu", input) < diagonal, 0)
+
+
+@export("hs")
+def tril_indices(row: int, col: int, offset: int = 0, *, dtype: DType = int64, device: DeviceLike = None) -> Tensor:
+    return tril(creation.ones(row, col), offset).nonzero().t().to(device=device, dtype=dtype)
+
+
+@export("hs")
+def triu_indices(row: int, col: int, offset: int = 0, *, dtype: DType = int64, device: DeviceLike = None) -> Tensor:
+    return triu(creation.ones(row, col), offset).nonzero().t().to(device=device, dtype=dtype)
+
+
+@export("Tensor")
+def fill_diagonal_(self: Tensor, fill_value: float) -> Tensor:
+    if self.ndim != 2:
+        raise ValueError(f"fill_diagonal_: got shape {self.shape}, expected a matrix")
+    return self.masked_fill_(_above_diagonal("fill_diagonal_", self) == 0, fill_value)
 
 
 @export

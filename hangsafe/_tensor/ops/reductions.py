@@ -230,5 +230,7 @@ def norm(
     elif order == 1:
         out = sum(functions.abs(wide), axes, keepdim)
     else:
+        if order < 1:  # the slope at 0 would be infinite
+            wide = wide.masked_fill(wide == 0, 0)
         out = _root(sum(wide * wide if order == 2 else functions.abs(wide) ** order, axes, keepdim), order)
     return convert.cast(out, autocasting.raised(x))

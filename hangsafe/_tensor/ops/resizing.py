@@ -30,7 +30,7 @@ def _resize(input: Tensor, how: tuple[Resize, tuple[float, float]], shape: Shape
     return result("interpolate", out, (input,), lambda grad, needs: (backend.resize_backward(grad, *how, before),))
 
 
-@export("F")
+@export("F", aliases="upsample")
 def interpolate(
     input: Tensor,
     size: Dims | None = None,
@@ -72,6 +72,16 @@ def interpolate(
     how = Resize(mode.removeprefix("bi").removeprefix("tri"), bool(align_corners), bool(antialias))
     scales = [scale(axis) for axis in range(rank)]
     return pooling.by_planes(_resize, input, lambda axes: (how, (1.0, *scales[axes])[-2:]), after)
+
+
+@export("F")
+def upsample_nearest(input: Tensor, size: Dims | None = None, scale_factor: float | None = None) -> Tensor:
+    return interpolate(input, size, scale_factor)
+
+
+@export("F")
+def upsample_bilinear(input: Tensor, size: Dims | None = None, scale_factor: float | None = None) -> Tensor:
+    return interpolate(input, size, scale_factor, "bilinear", True)
 
 
 @export("F")

@@ -17,7 +17,6 @@ from hangsafe._tensor.ops import arguments, creation, indexing
 from hangsafe._tensor.ops.arithmetic import where
 from hangsafe._tensor.ops.elementwise import Operand
 from hangsafe._tensor.ops.indexing import numbered, put, summed_at
-from hangsafe._tensor.ops.precision import widened
 from hangsafe._tensor.ops.rearranging import broadcast_shapes, broadcast_tensors
 from hangsafe._tensor.ops.registry import export
 from hangsafe._tensor.tensor import Tensor
@@ -193,7 +192,7 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -
 
 @export
 def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
-    values = widened(input.detach().ravel())
+    values = input.detach().ravel()
     if min == max and values.numel():
         min, max = values.min().item(), values.max().item()
     if min == max:
