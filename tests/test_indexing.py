@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import hangsafe as hs
+from tests.idioms import as_in_pytorch
 
 SHAPE = (3, 4, 2, 5)
 
@@ -50,3 +51,11 @@ def test_random_keys(device, how):
     for _ in range(150):
         key = random_key(rng)
         assert run(hs, device, key, how) == run(torch, "cpu", key, how), key
+
+
+@as_in_pytorch
+def test_a_tensor_of_one_integer_indexes_as_the_integer(T):
+    x = T.zeros(3, 2, 4)
+    for position in T.tensor([2, 0]):
+        x[position][1] = position + 1
+    return x, x[position, :, [0, 1, 3]], x[True], x[False].shape, 3 in x, 2 in x, reversed(x)

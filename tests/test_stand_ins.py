@@ -41,6 +41,9 @@ def test_marked_code_runs_as_it_is():
         (lambda: hs.view_as_complex, AttributeError, "not supported: there are no complex numbers"),
         (lambda: hs.sparse_coo_tensor, AttributeError, "not supported: there are no sparse tensors"),
         (lambda: hs.ones(1).to_sparse(), AttributeError, "not supported: there are no sparse tensors"),
+        (lambda: hs.ones(1, dtype=hs.complex64), TypeError, "not supported: there are no complex numbers"),
+        (lambda: hs.ones(1).to(hs.complex64), TypeError, "not supported: there are no complex numbers"),
+        (lambda: hs.ones(1, device="meta"), ValueError, "'meta' is not supported"),
         (lambda: hs.linalg.svd, AttributeError, "not supported: matrices are not factorised"),
         (lambda: hs.distributed.new_group, AttributeError, "not supported: the collectives are"),
         (lambda: hs.distributed.init_process_group("nccl", "tcp://"), NotImplementedError, "Start with torchrun"),
@@ -105,6 +108,12 @@ def test_a_norm_without_a_bias_folds_into_a_convolution(T):
     conv.weight.data.copy_(x[1].reshape(2, 1, 1, 1))
     norm(conv(x)).square().sum().backward()
     return norm.weight.grad, list(norm.state_dict()), T.nn.utils.fuse_conv_bn_eval(conv.eval(), norm.eval())(x)
+
+
+@as_in_pytorch
+def test_a_part_of_a_shape_is_a_shape(T):
+    x = T.ones(2, 3, 4)
+    return x.shape[1:].numel(), T.Tensor(x.shape[1:]).shape, x.new(x.size()[:1] + (5,)).shape  # noqa: RUF005
 
 
 @as_in_pytorch

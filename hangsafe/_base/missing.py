@@ -85,6 +85,19 @@ def refusing(name: str, advice: str | None = None) -> Any:
     return type(name.rpartition(".")[2], (), {"__init__": refuse})
 
 
+class _Type:
+    """An element type that no tensor has. Libraries list these in tables as they are imported."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __repr__(self) -> str:
+        return f"hangsafe.{self._name} (not supported: {why_not(self._name)})"
+
+
+complex32, complex64, complex128 = map(_Type, ("complex32", "complex64", "complex128"))
+
+
 def refusing_all(part: str) -> Callable[[str], Any]:
     """A `__getattr__` for a part of PyTorch that is left out."""
 

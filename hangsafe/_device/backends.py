@@ -30,6 +30,8 @@ class device:
             raise TypeError(f"device: got {type!r}, expected a name such as 'cpu' or 'cuda:0'")
         name = type if index is None else f"{type}:{index}"
         kind, colon, number = name.partition(":")
+        if kind == "meta":
+            raise ValueError("device: 'meta' is not supported. Build the model on the CPU, and then move it.")
         option("device", "type", kind, ("cpu", "cuda"))
         if colon and not (number.isascii() and number.isdigit()):
             raise ValueError(f"device: got {name!r}, expected an index of 0 or more after the colon, as in 'cuda:0'")

@@ -32,9 +32,16 @@ _thread = capturing.thread
 
 
 class Size(tuple[int, ...]):
-    """A tensor's shape. A slice of it is a plain tuple, which keeps `shape[0]` as quick as it can be."""
+    """A tensor's shape. A part of one is a Size too, since `Tensor(sizes)` takes a plain tuple for data."""
 
     __slots__ = ()
+
+    def __getitem__(self, key: Any) -> Any:
+        found = tuple.__getitem__(self, key)
+        return Size(found) if type(key) is slice else found
+
+    def __add__(self, other: Any) -> Any:
+        return Size((*self, *other)) if isinstance(other, tuple) else NotImplemented
 
     def numel(self) -> int:
         return math.prod(self)

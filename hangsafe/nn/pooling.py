@@ -130,12 +130,12 @@ class ConstantPad3d(_ConstantPad):
     _rank = 3
 
 
-class ZeroPad1d(_Pad):
-    _mode, _rank = "constant", 1
+class ZeroPad1d(ConstantPad1d):
+    __init__ = _Pad.__init__
 
 
-class ZeroPad2d(_Pad):
-    _mode, _rank = "constant", 2
+class ZeroPad2d(ConstantPad2d):
+    __init__ = _Pad.__init__
 
 
 class ReflectionPad1d(_Pad):
@@ -166,8 +166,8 @@ class CircularPad2d(_Pad):
     _mode, _rank = "circular", 2
 
 
-class ZeroPad3d(_Pad):
-    _mode, _rank = "constant", 3
+class ZeroPad3d(ConstantPad3d):
+    __init__ = _Pad.__init__
 
 
 class ReflectionPad3d(_Pad):

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from hangsafe._base import capturing
 from hangsafe._device import compute, dtypes, layout
 from hangsafe._device.array import Array
 from hangsafe._device.compute import map as each
@@ -33,10 +34,16 @@ def _as_tensor(entry: Any, x: Array) -> Tensor:
     return convert.cast(entry, dtypes.bool_) if entry.dtype is dtypes.uint8 else entry  # a mask, as in PyTorch
 
 
+def _as_entry(entry: Any, x: Array) -> Any:
+    """A 0-d integer tensor counts as a number, and so gives a view, except where a captured step could not read it."""
+    index = _as_tensor(entry, x)
+    return index if index.shape or _is_mask(index) or capturing.thread.step is not None else int(index)
+
+
 def _entries(x: Array, key: Any) -> list[Any]:
     """The key with its ellipsis spelt out."""
     entries = [
-        _as_tensor(entry, x) if isinstance(entry, Tensor | list | tuple | range | np.ndarray) else entry
+        _as_entry(entry, x) if isinstance(entry, Tensor | list | tuple | range | np.ndarray | bool) else entry
         for entry in (key if isinstance(key, tuple) else (key,))
     ]
     used = sum(_width(entry) for entry in entries)
@@ -71,7 +78,7 @@ def _parse(x: Array, entries: Sequence[Any]) -> tuple[Basic, Picks]:
         elif entry is None or isinstance(entry, slice):
             basic.append(entry if entry is None else _span(entry, x.shape[axis]))
             kept += 1
-        elif isinstance(entry, int | np.integer) and not isinstance(entry, bool):
+        elif isinstance(entry, int | np.integer):
             if not -x.shape[axis] <= entry < x.shape[axis]:
                 raise IndexError(f"index: got {entry} for dimension {axis}, which has size {x.shape[axis]}")
             basic.append(int(entry) % x.shape[axis])
@@ -172,7 +179,13 @@ def _picked(input: Tensor, picks: Picks) -> Tensor:
 
 def getitem(self: Tensor, key: Any) -> Tensor:
     x = self._array
-    if isinstance(key, Tensor) and key.dtype is dtypes.int64 and x.shape and key._array.backend is x.backend:
+    if (
+        isinstance(key, Tensor)
+        and key.dtype is dtypes.int64
+        and x.shape
+        and key.shape
+        and key._array.backend is x.backend
+    ):
         return _picked(self, {0: key})
     basic, picks = _parse(x, _entries(x, key))
     view = _sliced(self, basic)

@@ -143,6 +143,12 @@ class Methods(Exported):
     __deepcopy__ = interop.deep_copy
     __reduce__ = interop.reduce
 
+    def __contains__(self: Any, value: Operand) -> builtins.bool:
+        return bool(arithmetic.eq(self, value).any())
+
+    def __reversed__(self: Any) -> Tensor:
+        return shapes.flip(self, 0)
+
     def __bool__(self: Any) -> builtins.bool:
         return bool(interop.only_value(self, "bool() of a tensor"))
 
