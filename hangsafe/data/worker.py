@@ -65,8 +65,9 @@ def _follow_parent() -> None:
     ending = select.poll()
     ending.register(parent.sentinel)
     # The parent's other children may keep the sentinel open.
-    while not ending.poll(_PARENT_CHECK_MS) and os.getppid() == parent_id:
-        pass
+    with _native.Wait("loader-idle", provable=False, idle=True):  # or a watcher expects this thread to free the worker
+        while not ending.poll(_PARENT_CHECK_MS) and os.getppid() == parent_id:
+            pass
     os._exit(1)
 
 
