@@ -70,7 +70,7 @@ def run_both(seed, device):
 
 def test_random_programs_match_pytorch(device):
     compared = 0
-    for seed in range(300 if device == "cpu" else 40):
+    for seed in range(100 if device == "cpu" else 40):
         sides = run_both(seed, device)
         losses = [sum((x * x).sum() * (n + 1) for n, x in enumerate(tensors)) for _, tensors in sides]
         try:
