@@ -131,7 +131,7 @@ _OTHER_TYPE_NAMES = {
     "long": "int64",
     "dtype": "DType",
 }
-_ABSENT_TYPES = ("complex32", "complex64", "complex128")
+_ABSENT_TYPES = ("complex32", "complex64", "complex128", "uint16", "uint32", "uint64")
 _CONSTANTS = ("e", "inf", "nan", "pi")
 _HOMES = {name: (module, name) for module, names in _NAMES.items() for name in names.split()}
 _HOMES |= {name: ("_device.dtypes", original) for name, original in _OTHER_TYPE_NAMES.items()}
@@ -156,13 +156,13 @@ if not TYPE_CHECKING:  # so that a type checker still reports unknown names
             return _imported(f"hangsafe.{name}")
         if name in _CONSTANTS:
             return getattr(_imported("math"), name)
-        if name in _ABSENT_TYPES:
-            return getattr(_imported("hangsafe._base.missing"), name)
         if name == "__version__":
             return _imported("importlib.metadata").version("hangsafe")
         if name in _HOMES:
             module, original = _HOMES[name]
             value = getattr(_imported(f"hangsafe.{module}"), original)
+        elif name in _ABSENT_TYPES:
+            value = vars(_imported("hangsafe._base.missing"))["AbsentType"](name)
         else:
             value = _op(name)
         globals()[name] = value

@@ -7,6 +7,7 @@ import pytest
 import hangsafe as hs
 from hangsafe._base.moved import LEFT_OUT, STAND_INS
 from hangsafe._device import numerics
+from tests import jobs
 from tests.idioms import as_in_pytorch
 
 
@@ -14,7 +15,7 @@ def test_every_stand_in_imports_and_is_an_attribute():
     for name in STAND_INS:
         found = hs
         for part in name.split("."):
-            found = getattr(found, part) if part != "annotations" else found
+            found = found if part in ("annotations", "collate") else getattr(found, part)
         assert found is importlib.import_module(f"hangsafe.{name}")
 
 
@@ -23,6 +24,17 @@ def test_a_part_that_is_left_out_imports_and_says_what_to_use(name):
     found = importlib.import_module(f"hangsafe.{name}").Anything
     with pytest.raises(NotImplementedError, match=r"Anything is not supported: (?!None)"):
         found()
+
+
+def test_safetensors_imports_with_hangsafe_for_pytorch(tmp_path):
+    """timm imports it, and it lists every element type."""
+    source = """
+        import sys, hangsafe
+        sys.modules["torch"] = hangsafe
+        import safetensors.torch
+    """
+    job = jobs.run(tmp_path, source)
+    assert job.returncode == 0, job.stderr
 
 
 def test_marked_code_runs_as_it_is():

@@ -22,6 +22,7 @@ _LEFT_OUT = {
     r"sparse\w*|to_sparse\w*|SparseAdam": "there are no sparse tensors. Use a dense one, index_add or scatter_add",
     r"Lazy\w+|Uninitialized\w+": "a layer needs its sizes when it is made. Use the layer without 'Lazy'",
     r"ao|quantiz\w+|q(u?int\w+|at)|float8\w+": "there is no quantisation. Use bfloat16 or float16, under hs.autocast",
+    r"uint(16|32|64)": "use int32 or int64",
     r"nested\w*": "there are no nested tensors. Pad to one length, and use a mask",
     r"flex_attention": "use scaled_dot_product_attention with a mask",
     r"svd\w*|qr|eig\w*|cholesky\w*|p?inv(erse)?|(s?log)?det|solve\w*|lstsq": (
@@ -85,7 +86,7 @@ def refusing(name: str, advice: str | None = None) -> Any:
     return type(name.rpartition(".")[2], (), {"__init__": refuse})
 
 
-class _Type:
+class AbsentType:
     """An element type that no tensor has. Libraries list these in tables as they are imported."""
 
     def __init__(self, name: str) -> None:
@@ -93,9 +94,6 @@ class _Type:
 
     def __repr__(self) -> str:
         return f"hangsafe.{self._name} (not supported: {why_not(self._name)})"
-
-
-complex32, complex64, complex128 = map(_Type, ("complex32", "complex64", "complex128"))
 
 
 def refusing_all(part: str) -> Callable[[str], Any]:

@@ -55,10 +55,12 @@ STAND_INS = {
     "nn.common_types": "_stand_ins.nn_modules",
     "nn.modules": "_stand_ins.nn_modules",
     **{f"nn.modules.{name}": "_stand_ins.nn_modules" for name in _NN_FILES.split()},
-    **{name: f"_stand_ins.{name}" for name in ("accelerator", "compiler", "jit")},
+    **{name: f"_stand_ins.{name}" for name in ("accelerator", "compiler", "jit", "serialization")},
     **dict.fromkeys(("fx", "onnx", "overrides"), "_stand_ins.tracing"),
     **dict.fromkeys(("hub", "utils.model_zoo"), "_stand_ins.hub"),
     "_dynamo": "_stand_ins.compiler",
+    **dict.fromkeys(("xpu", "backends.mkldnn"), "backends.mps"),
+    **dict.fromkeys(("utils.data._utils", "utils.data._utils.collate"), "_stand_ins.collate"),
     "utils._pytree": "_stand_ins.pytree",
 }
 # A file often imports these for a path that its model never takes. So they import, with all that is below them, and

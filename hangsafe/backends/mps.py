@@ -1,4 +1,4 @@
-"""Apple's GPUs are not supported, and scripts ask as they choose a device."""
+"""Apple's GPUs are not supported, and scripts ask as they choose a device. It answers for `xpu` and `mkldnn` too."""
 
 
 def is_available() -> bool:

@@ -1,5 +1,8 @@
 """Data sets, samplers and the loader under PyTorch's names, with its behaviour. `hs.data` has the rest."""
 
+from typing import TYPE_CHECKING
+
+from hangsafe._base import missing
 from hangsafe.data.loading import get_worker_info
 from hangsafe.utils.data import dataloader, dataset, distributed, sampler
 from hangsafe.utils.data.dataloader import DataLoader, default_collate
@@ -45,3 +48,6 @@ __all__ = [
     "BatchSampler",
     "DistributedSampler",
 ]
+
+if not TYPE_CHECKING:  # so that a type checker still reports unknown names
+    __getattr__ = missing.getattr_for(__name__)
