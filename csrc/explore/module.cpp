@@ -21,6 +21,8 @@ Plan plan_from(const py::dict& given) {
             .leap_limit = given["leap_limit"].cast<uint64_t>(),
             .patience = nanos_in(given["patience"]),
             .time_limit = nanos_in(given["time_limit"]),
+            .step = given["step_ns"].cast<Nanos>(),
+            .measures_pace = given["surveys"].cast<bool>(),
             .lets_go = given["lets_go"].cast<bool>(),
             .record_path = given["record_path"].cast<std::string>()};
   if (const py::object strategy = given["strategy"]; !strategy.is_none()) {

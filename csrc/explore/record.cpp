@@ -86,6 +86,7 @@ void Record::write(const std::string& path, const char* end, unsigned could_wake
                                        {"error", json(error)},
                                        {"forced_ms", whole(forced_time / kMilli)},
                                        {"longest_repetition", whole(longest_repetition)},
+                                       {"step_ns", whole(pace.step())},
                                        {"points", json_list(points, table)},
                                        {"sync_files", json_list(sync_files, json)},
                                        {"names", json_list(threads, one_thread)},

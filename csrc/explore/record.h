@@ -5,6 +5,7 @@
 #include <deque>
 #include <set>
 
+#include "explore/pace.h"
 #include "explore/strategy.h"
 
 namespace hangsafe::explore {
@@ -19,6 +20,7 @@ struct Record {
     std::array<std::array<double, kSorts>, kSpreads> counts{};
     std::vector<bool> seen;
   } points[2];
+  Pace pace;
   uint64_t longest_repetition = 0;
   Nanos forced_time = 0;  // By which the clock was put forward while a thread could have run.
   unsigned outsiders = 0;

@@ -13,7 +13,6 @@
 namespace hangsafe::explore {
 namespace {
 
-constexpr int kStepsPerRotation = 10'000;  // About a millisecond of Python.
 constexpr int kOverdueStepsPerRotation = 200;
 constexpr uint64_t kWorkOfWait = 100, kWorkOfFileWait = 500;  // In lines, roughly as their cost in real time.
 constexpr Nanos kClockRead = 5 * kMicro;
@@ -27,6 +26,10 @@ template <typename Item>
 Item& grown_to(std::vector<Item>& items, size_t index) {
   if (index >= items.size()) items.resize(2 * index + 1);
   return items[index];
+}
+
+bool is_held_back(const Thread* thread) {
+  return thread->state == State::ready || (thread->state == State::blocked && thread->condition.deadline != kNever);
 }
 
 bool depends_on_outside(const Thread* thread) {
@@ -69,6 +72,7 @@ Place Scheduler::intern(const Source& source) {
 Thread& Scheduler::begin(Plan plan) {
   const Lock lock(mutex_);
   plan_ = std::move(plan);
+  record_.pace = Pace(plan_.step);
   for (const Switch& each : plan_.switches) {
     planned_[{each.site, each.visit, each.thread}] = &each;
     grown_to(site_flags_, each.site) |= kPlanned;
@@ -125,11 +129,16 @@ uint32_t Scheduler::count_visit(Thread& thread, Site site, uint64_t work) {
   if (uint8_t& flags = grown_to(site_flags_, site); !(flags & kSeen)) {
     flags |= kSeen;
     repetition_ = leaps_ = waited_ = 0;
-    steps_to_rotation_ = kStepsPerRotation;
+    steps_to_rotation_ = record_.pace.steps_per_rotation();
+    record_.pace.restart();
     if (moment_of(site) == Moment::sync) record_.sync_places.insert(place_of(site));
   }
   repetition_ += work;
-  --steps_to_rotation_;
+  if (plan_.measures_pace) {
+    // Unless another waits for its turn or a timeout, the pace makes no difference.
+    std::ranges::any_of(live_, is_held_back) ? record_.pace.measure() : record_.pace.restart();
+  }
+  steps_to_rotation_ = std::min(steps_to_rotation_, record_.pace.steps_per_rotation()) - 1;
   record_.longest_repetition = std::max(record_.longest_repetition, repetition_);
   if (repetition_ > plan_.repetition_limit) give_up("endless", find_outsiders());
   thread.place = place_of(site);
@@ -195,8 +204,9 @@ void Scheduler::open_decision(Thread& from, Site site, uint32_t visit) {
   decision_ = Decision{&from, site, visit, steps_to_rotation_ <= 0};
   if (!decision_->is_due_to_rotate) return;
   // Lines take time too, so that a thread that spins does not keep a sleeping one from waking.
-  now_ += kMilli + oversleep();
-  steps_to_rotation_ = is_overdue() ? 1 + jitter_() % kOverdueStepsPerRotation : kStepsPerRotation;
+  const int steps = record_.pace.steps_per_rotation();
+  now_ += steps * record_.pace.step() + oversleep();
+  steps_to_rotation_ = is_overdue() ? 1 + jitter_() % kOverdueStepsPerRotation : steps;
 }
 
 // Grows as a run nears its limit, so that a loop is called endless only after it has outlasted any likely timeout.

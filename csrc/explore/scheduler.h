@@ -23,7 +23,9 @@ struct Plan {
   uint64_t leap_limit = 0;        // The same in leaps of the clock, for a first look. 0 is none.
   Nanos patience = 0;             // The real time for which outsiders may leave everyone waiting.
   Nanos time_limit = 0;           // Real time for the whole run. 0 is none.
-  bool lets_go = false;           // At a hang, hand the threads to the real primitives. Otherwise, exit.
+  Nanos step = 0;                 // The program's time that a step takes. See pace.h.
+  bool measures_pace = false;
+  bool lets_go = false;  // At a hang, hand the threads to the real primitives. Otherwise, exit.
   std::string record_path;
 };
 

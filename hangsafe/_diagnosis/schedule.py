@@ -40,6 +40,7 @@ class Schedule:
     stall_after: float
     begins_at_test: bool = False
     checksums: dict[str, int] = field(default_factory=dict)  # Of the files that the report names.
+    step_ns: int = 100  # The program's time that a line takes.
 
     @property
     def story(self) -> list[str]:

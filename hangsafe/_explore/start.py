@@ -26,6 +26,11 @@ def with_interpreter() -> None:
     global _folder, begins_at_test
     _folder = os.environ.pop(FOLDER_VARIABLE)  # The program's children are not under control.
     setup = _load("setup")
+    if not _create("claimed"):
+        if setup["socket"] is None:
+            return
+        _create("crowded")  # Two servers would answer on one socket.
+        os._exit(2)
     for number, given in setup["streams"].items():
         os.dup2(given, number)
         os.close(given)
@@ -60,6 +65,14 @@ def _finish(*args: object) -> object:
         scheduler.finish()
         serving.spare_inherited_modules()
     return NotImplemented
+
+
+def _create(name: str) -> bool:
+    try:
+        os.mkdir(os.path.join(_folder, name))
+    except FileExistsError:
+        return False
+    return True
 
 
 def _load(name: str) -> Any:

@@ -12,6 +12,8 @@ from hangsafe_watchdog.explore.shrinking import shrink
 from tests import jobs
 from tests.explore.programs import HUNG, LOCK_ORDERS, RACES, explore, hangsafe, replay, said
 
+TIMER = "import threading; threading.Timer(1, int).start()"
+
 
 def test_from_a_finding_to_a_checked_fix(tmp_path):
     found = explore(tmp_path, LOCK_ORDERS)
@@ -130,6 +132,22 @@ def test_a_loop_that_is_endless_under_the_default_schedule_is_found(tmp_path):
     assert found.returncode == HUNG and "repeats the same lines without end" in said(found)
 
 
+def test_a_sleep_ends_beside_a_thread_whose_lines_are_slow(tmp_path):
+    source = """
+    import threading, time
+
+    stop = False
+    def work():
+        while not stop:
+            sum(range(100_000))
+
+    threading.Thread(target=work).start()
+    time.sleep(0.05)
+    stop = True
+    """
+    assert "no hang found in 2 schedules" in explore(tmp_path, source, runs=1).stderr
+
+
 def test_a_runs_globals_are_finalized(tmp_path):
     source = """
     def work():
@@ -200,6 +218,7 @@ def test_a_signal_ends_the_search_and_the_program(tmp_path):
         (["explore", "--", "job.py"], "did you mean `python job.py`"),
         (["explore", "--", shutil.which("true")], "without coming under the scheduler"),
         (["explore", "--", sys.executable, "absent.py"], "failed before it started a thread"),
+        (["explore", "--", "sh", "-c", '"$0" -c "$1" & "$0" -c "$1"; wait', sys.executable, TIMER], "several Pythons"),
         (["replay", "absent.json"], "absent.json"),
     ],
 )

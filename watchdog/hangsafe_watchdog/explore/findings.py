@@ -44,6 +44,7 @@ def with_schedule(report: Report, program: Program, plan: Plan, run: Run, stall_
         stall_after,
         program.begins_at_test,
         {file: checksum for file in sorted(files) if (checksum := _checksum(file)) is not None},
+        plan.step_ns,
     )
     notes = [_WHY[run.end]] if run.end in _WHY and report.verdict != "deadlock" and not run.could_wake else []
     hint = report.cause.hint.removesuffix(IF_EXPECTED) if notes else report.cause.hint
@@ -58,7 +59,7 @@ def schedule_of(report: Report, path: Path) -> Schedule:
         raise UserError(f"{path} has no schedule to replay. Only the reports of `hangsafe explore` have one")
     if schedule.version != VERSION:
         raise UserError(f"the schedule in {path} has version {schedule.version}, and this hangsafe replays {VERSION}")
-    numbers = [schedule.repetition_limit, schedule.patience, schedule.stall_after]
+    numbers = [schedule.repetition_limit, schedule.patience, schedule.stall_after, schedule.step_ns]
     numbers += [number for each in schedule.switches for number in (each.visit, each.site.line + 1 if each.site else 1)]
     is_sound = all(0 < number < 2**31 for number in numbers[1:]) and 0 < numbers[0] < 2**63
     if not (is_sound and schedule.command and all(each.moment in _MOMENTS for each in schedule.switches)):
@@ -91,7 +92,8 @@ def replay_of(schedule: Schedule, command: list[str]) -> tuple[Program, Plan, li
     program = Program(
         command or list(map(here, schedule.command)), directory, schedule.hash_seed, schedule.begins_at_test
     )
-    plan = Plan(schedule.seed, None, switches, [], schedule.repetition_limit, schedule.patience, schedule.time_limit)
+    limits = schedule.repetition_limit, schedule.patience, schedule.time_limit
+    plan = Plan(schedule.seed, None, switches, [], *limits, schedule.step_ns)
     return program, plan, changes
 
 

@@ -55,6 +55,7 @@ class Plan:
     repetition_limit: int = 10_000_000
     patience: float = 3.0
     time_limit: float = 0.0
+    step_ns: int = 100
     leap_limit: int = 0
     surveys: bool = False
     lets_go: bool = False
@@ -84,6 +85,7 @@ class Run:
     error: str = ""
     forced_ms: int = 0
     longest_repetition: int = 0
+    step_ns: int = Plan.step_ns
     points: list[list[list[int]]] = field(default_factory=lambda: [[[0] * 4] * 3])  # Tables of spreads by sorts.
     sync_files: list[str] = field(default_factory=list)
     names: list[tuple[str, str]] = field(default_factory=list)

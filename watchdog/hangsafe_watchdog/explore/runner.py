@@ -114,6 +114,7 @@ class Runner:
                 os.killpg(pid, signal.SIGKILL)
             self._receive(None)
             raise
+        self._check_is_alone()
         run = Run.read(self._folder) or Run()
         run.exit_code, run.seconds = exit_code, time.monotonic() - began
         if run.failure:
@@ -134,10 +135,15 @@ class Runner:
             if not select.select([self._socket], [], [], _LOOK_EVERY_S)[0]:
                 continue
             if not (data := self._socket.recv(64)):
+                self._check_is_alone()
                 raise UserError(self._why_it_ended())
             self._received += data
         line, _, self._received = self._received.partition(b"\n")
         return int(line)
+
+    def _check_is_alone(self) -> None:
+        if (self._folder / "crowded").exists():
+            raise UserError("the command starts several Pythons, and the scheduler controls one. Explore a single rank")
 
     def _why_it_ended(self) -> str:
         last_line = end_of_output(self._folder / "output").rpartition("\n")[2]

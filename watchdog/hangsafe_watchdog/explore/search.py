@@ -94,10 +94,10 @@ class Search:
         if self._program.begins_at_test:  # Collecting is no part of a test's time.
             first.await_ready(Until(_COLLECT_WITHIN_S))
             self._began, self._until = time.monotonic(), Until(self._seconds)
-        self._usual = first.run(replace(self._plan, surveys=True, leap_limit=_FIRST_LEAP_LIMIT), self._until)
+        self._survey(first, _FIRST_LEAP_LIMIT)
         if self._usual.end == "endless":
             self._seek_a_run_that_ends(first)
-            self._usual = first.run(replace(self._plan, surveys=True), self._until)
+            self._survey(first, 0)
         survey = first.survey() or {"modules": [], "shares": "did not finish its first run"}
         if self._is_suspect(self._plan, self._usual) and self._examine(self._plan, self._usual):
             return
@@ -111,6 +111,10 @@ class Search:
         while suspect := self._next_suspect():
             if self._examine(*suspect):
                 return
+
+    def _survey(self, runner: Runner, leap_limit: int) -> None:
+        self._usual = runner.run(replace(self._plan, surveys=True, leap_limit=leap_limit), self._until)
+        self._plan = replace(self._plan, step_ns=self._usual.step_ns)
 
     def _seek_a_run_that_ends(self, runner: Runner) -> None:
         """The default schedule may hang, or just be long. Only a run that ends tells how long is too long."""
@@ -245,7 +249,8 @@ class Search:
         self.result.failures[run.failure] = Failure(run.failure, plan.seed if plan.strategy else None, run.output)
 
     def _shrunk(self, plan: Plan, run: Run) -> list[Switch]:
-        until = Until(_SHRINK_FOR_S + 10 * self._usual.seconds * (self._usual.end == "finished"))
+        ten_runs = 10 * self._usual.seconds * (self._usual.end == "finished")
+        until = Until(_SHRINK_FOR_S + min(ten_runs, self._seconds / 4))
         patience = min(plan.patience, 0.2 + 2 * self._longest.seconds) if self._longest else plan.patience
 
         def attempt(switches: list[Switch]) -> list[Switch] | None:
