@@ -40,6 +40,18 @@ groups:
           description: "It raised DeadlockError or was killed."
           report: *report
 
+      # A pause that the job has had before, as for an evaluation or a checkpoint, stays quiet.
+      - alert: HangsafeStepsStopped
+        expr: >-
+          min without (pid) (hangsafe_seconds_since_step and hangsafe_steps_total >= 5)
+          > clamp_min(4 * max without (pid) (hangsafe_longest_step_gap_seconds), 600)
+          unless on (instance, job_name) hangsafe_hung == 1
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.job_name }} has stopped stepping on {{ $labels.instance }}"
+          description: "It has counted no step for {{ $value | humanizeDuration }}, however busy it looks."
+
       - alert: HangsafeProcessStopped
         expr: hangsafe_process_stopped == 1
         for: 30m

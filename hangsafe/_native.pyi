@@ -117,6 +117,10 @@ class Status(TypedDict):
     pending_ops: int
     finished_ops: int
     steps: int
+    last_step_ns: int  # 0 before the first step.
+    longest_step_gap_ns: int
+    oldest_work_ns: int  # When the oldest open piece of work began, or 0.
+    finished_work: int
     incidents: int  # How many have been frozen, as `<journal>.incident-<n>` from n = 1.
     oldest_waits: dict[str, float]  # Seconds by kind, idle waits left out.
     wait_durations: dict[str, Histogram]  # Finished waits by kind.

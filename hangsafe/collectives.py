@@ -118,7 +118,7 @@ class World:
 
     def leave(self) -> None:
         """This rank will enqueue nothing more."""
-        self._end("left", "", None)
+        self._end("left", *_failure(sys.exc_info()[1]))
         if self._listening:
             self._listening.wake()
 
@@ -151,6 +151,10 @@ class World:
     def _keep(self, op: Op) -> None:
         if self._state == "exiting":  # a later exit handler is at work
             self.joined()
+        if isinstance(handled := sys.exc_info()[1], Exception):
+            self._end(self._state, *_failure(handled))
+        elif self._ending and self._state == "joined" and not hasattr(sys, "last_value"):
+            self._ending = None
         self._ops[op] = None
         if len(self._ops) <= _MOST_OPS:
             return
@@ -205,6 +209,7 @@ class Group:
         extent = "-" if shape is None else f"[{','.join(map(str, shape))}]"
         type_name = "-" if dtype is None else str(dtype).rpartition(".")[2].replace(" ", "")[:16]
         words = f"{self._number} {next(counter)} {'-' if peer is None else peer} {tag} {count} {type_name} {extent}"
+        words += f" {_native.agent.digest_of_stack() & 0xFFFF:x}"
         op = Op(self, node_at(site, "collective", kind), words, lane)
         lane.append(op)
         while len(lane) > _KEPT_UNFINISHED or (len(lane) > _KEPT_FINISHED and lane[0].finished):
@@ -328,16 +333,21 @@ def exit_at(site: Site) -> None:
 @atexit.register
 def _at_exit() -> None:
     """MPI and NCCL block at exit until the other ranks get there, so the process's end would come too late to tell."""
-    error, site = getattr(sys, "last_value", None), None
+    why, site = _failure(None)
+    for world in _worlds.values():
+        world._end("exiting", why, site or _exit_site)
+
+
+def _failure(handled: BaseException | None) -> tuple[str, Site | None]:
+    """The exception that a `finally` block or an exit handler is cleaning up after, and where it was raised."""
+    error, site = handled if isinstance(handled, Exception) else getattr(sys, "last_value", None), None
     trace = error.__traceback__ if error else None
     while trace:
         code = trace.tb_frame.f_code
         if site is None or not ("-packages/" in code.co_filename or code.co_filename.startswith(_LIBRARIES)):
             site = (code.co_filename, trace.tb_lineno, code.co_name)
         trace = trace.tb_next
-    why = "".join(f"{type(error).__name__}: {error}".splitlines()[:1]) if error else ""
-    for world in _worlds.values():
-        world._end("exiting", why, site or _exit_site)
+    return "".join(f"{type(error).__name__}: {error}".splitlines()[:1]) if error else "", site
 
 
 _LIBRARIES = (os.path.dirname(os.__file__) + os.sep, os.path.dirname(__file__) + os.sep, "<frozen ")

@@ -214,7 +214,7 @@ bool attend() {
   const double now = seconds_of(CLOCK_MONOTONIC);
   if (now - attended_at < shortest_slice * 0.9 || !may_call_python()) return true;
   attended_at = now;
-  if (is_asked()) return static_cast<bool>(call_unseen(surveyor));
+  if (surveyor && is_asked()) return static_cast<bool>(call_unseen(surveyor));
   bindings::replace_lost_watcher();
   return true;
 }

@@ -254,7 +254,7 @@ bool is_answer(PyObject* result) {
   return std::ranges::any_of(std::span(&PyTuple_GET_ITEM(result, 0), Py_SIZE(result)), is_answer);
 }
 
-constexpr size_t kMostPauses = 8;
+constexpr size_t kMostPauses = 12;
 PyMethodDef real_pauses[kMostPauses];
 
 // One instance for each function, and each way of passing arguments.

@@ -1,10 +1,11 @@
 // hangsafe._native.agent, for hangsafe/_record/agent alone. The headers describe each function.
-#include <opcode.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "agent/blocking.h"
 #include "agent/holders.h"
 #include "agent/methods.h"
+#include "agent/spans.h"
 #include "agent/state.h"
 #include "agent/turns.h"
 
@@ -19,17 +20,25 @@ void bind_agent(py::module_& parent) {
     agent::start_turns(std::move(end_turn));
     agent::start_describing(std::move(describe), std::move(survey), slice_seconds);
   });
-  module.attr("FOR_ITER") = FOR_ITER;
-  module.attr("COMPARE_OP") = COMPARE_OP;
-  module.attr("EXTENDED_ARG") = EXTENDED_ARG;
   module.def("take_over_sleep", agent::take_over_sleep);
   module.def("take_over_pause", agent::take_over_pause);
+  // `call()` returns whether what it waited for has come.
+  module.def("pause_during", [](double seconds, const py::function& call) {
+    agent::Pause pause(seconds);
+    if (pause.raised()) throw py::error_already_set();
+    const auto has_come =
+        py::reinterpret_steal<py::object>(parked_at_exit([&] { return PyObject_CallNoArgs(call.ptr()); }));
+    if (!has_come) throw py::error_already_set();
+    if (has_come.is(py::bool_(true))) pause.answer();
+  });
   module.def("is_asked", agent::is_asked);
   module.def("attend", [] {
     if (!agent::attend()) throw py::error_already_set();
   });
   module.def("begin_trace", agent::begin_trace);
+  module.def("trace_spin", [](const py::args&) { agent::trace_spin(); });
   module.def("end_trace", agent::end_trace);
+  module.def("digest_of_stack", agent::digest_of_stack);
   module.def("digest_state", agent::digest_state);
   module.def("take_over_locks", agent::take_over_locks);
   module.def("take_over_simple_queue", agent::take_over_simple_queue);
@@ -45,11 +54,22 @@ void bind_agent(py::module_& parent) {
   module.def("current_frames", agent::current_frames);
   module.def("plain_attribute", agent::plain_attribute);
   module.def("is_main_thread", [] { return ::gettid() == ::getpid(); });
+  module.def("count_threads", [] {
+    struct stat folder;  // It has a link for each, and two of its own.
+    return ::stat("/proc/self/task", &folder) == 0 ? folder.st_nlink - 2 : 0;
+  });
   module.def("is_waiting", [] { return journal::load(this_thread().record().body.serial) != 0; });
   module.def("name_thread", [](const py::str& name) { this_thread().set_name(to_utf8(name)); });
   module.def("mark_timer", [] { this_thread().set_state(journal::State::timer); });
   module.def("mark_housekeeper", [] { this_thread().set_state(journal::State::housekeeper); });
   module.def("count_progress", [] { this_thread().count_progress(); });
+  py::class_<agent::Span>(module, "Span", py::is_final())
+      .def(py::init([](const py::str& name, const py::str& detail, bool is_work) {
+        return std::make_unique<agent::Span>(to_utf8(name), to_utf8(detail), is_work);
+      }))
+      .def("end", &agent::Span::end)
+      .def("stop_counting", &agent::Span::stop_counting)
+      .def_readonly("node", &agent::Span::node);
   module.def("place", [](Node& node, journal::Site site) {
     node.body().site = site;
     node.update();

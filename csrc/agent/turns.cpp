@@ -8,6 +8,7 @@ namespace hangsafe::agent {
 namespace {
 
 constexpr Py_ssize_t kMostEvents = 4000;
+constexpr int kLinesToFindHead = 500;
 
 PyObject* turn_ender = nullptr;
 
@@ -17,6 +18,12 @@ struct Tracing {
   bool begun = false;
   int depth = 0;
   int64_t rest_until_ns = 0;
+  double began_cpu = 0;
+
+  // Of a loop that spins: the outermost and first line that it has been seen at, as a depth and an offset.
+  std::optional<std::pair<int, int>> head;
+  int lines_seen = 0;
+  bool is_in_turn = false;
 
   // Where the thread has paused since it last made progress.
   std::array<uint64_t, 4> places{};
@@ -79,8 +86,45 @@ int profile(PyObject*, PyFrameObject* frame, int what, PyObject* argument) {
   return 0;
 }
 
+double cpu_seconds() {
+  timespec time;
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+  return time.tv_sec + time.tv_nsec * 1e-9;
+}
+
+// The seconds for which the thread is not to be traced. Nothing if a signal handler has raised.
+std::optional<double> end_turn(const py::object& events) {
+  const py::object rest = call_unseen(turn_ender, events.ptr(), py::float_(cpu_seconds() - tracing.began_cpu).ptr());
+  return !rest ? std::nullopt : std::optional(rest.is_none() ? 1 : rest.cast<double>());
+}
+
+bool evaluates_plainly() {
+  return _PyInterpreterState_GetEvalFrameFunc(PyInterpreterState_Get()) == _PyEval_EvalFrameDefault;
+}
+
+// False if a signal handler has raised.
+bool follow_spin(PyFrameObject* frame) {
+  const std::pair place(tracing.depth, static_cast<int>(bindings::position_of(raw_frame(frame)).offset));
+  if (++tracing.lines_seen <= kLinesToFindHead) {
+    tracing.head = std::min(*tracing.head, place);
+    Py_SETREF(tracing.events, PyList_New(0));
+  } else if (place == *tracing.head) {
+    const auto events = py::reinterpret_steal<py::object>(std::exchange(tracing.events, nullptr));
+    const bool has_turned = std::exchange(tracing.is_in_turn, true);
+    const std::optional<double> rest = !may_call_python() || !evaluates_plainly() ? 1
+                                       : has_turned                               ? end_turn(events)
+                                                                                  : 0;
+    if (rest == 0) tracing.events = PyList_New(0);
+    tracing.began_cpu = cpu_seconds();
+    return rest.has_value();
+  }
+  return true;
+}
+
 int trace(PyObject*, PyFrameObject* frame, int what, PyObject* argument) {
-  return what == PyTrace_LINE ? profile(nullptr, frame, what, argument) : 0;
+  if (what != PyTrace_LINE) return 0;
+  if (tracing.head && tracing.events && !follow_spin(frame)) return -1;
+  return profile(nullptr, frame, what, argument);
 }
 
 bool has_paused_here(journal::Thread& thread, uint64_t place) {
@@ -110,9 +154,18 @@ bool begin_trace() {
   const py::error_scope keep_pending_error;
   Py_XSETREF(tracing.events, PyList_New(0));
   tracing.depth = 0;
+  tracing.head.reset();
+  tracing.began_cpu = cpu_seconds();
   PyEval_SetTrace(trace, nullptr);
   PyEval_SetProfile(profile, nullptr);
   return true;
+}
+
+void trace_spin() {
+  if (!watched_state() || !is_asked() || !may_call_python() || !evaluates_plainly() || !begin_trace()) return;
+  tracing.head = {INT_MAX, 0};
+  tracing.lines_seen = 0;
+  tracing.begun = tracing.is_in_turn = false;
 }
 
 py::object end_trace() {
@@ -128,11 +181,11 @@ Pause::Pause(double seconds) {
     if (thread.waits_without_timeout()) return;  // Whoever recorded that wait knows more.
     const bool again = has_paused_here(thread, seconds > 0 || is_asked() ? digest_of_stack() : 1);
     if ((was_traced_ = tracing.begun)) {
-      const py::object rest = call_unseen(turn_ender, end_trace().ptr());
+      const std::optional<double> rest = end_turn(end_trace());
       if ((raised_ = !rest)) return;
-      tracing.rest_until_ns = journal::now_ns() + journal::to_ns(rest.is_none() ? 1 : rest.cast<double>());
+      tracing.rest_until_ns = journal::now_ns() + journal::to_ns(*rest);
     } else if (tracing.events) {
-      end_trace();  // That of a task's step, which has turned out to block.
+      end_trace();  // That of a task's step or of a spin, which has turned out to pause.
     }
     if ((raised_ = !attend())) return;
     thread.begin_pause(again, seconds, seconds > 0 ? bindings::here() : 0);

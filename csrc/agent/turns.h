@@ -15,13 +15,18 @@ namespace hangsafe::agent {
 
 namespace py = pybind11;
 
-// `end_turn(events)` returns for how many seconds the thread is not to be traced.
+// `end_turn(events, seconds of CPU that it took)` returns for how many seconds the thread is not to be traced.
 void start_turns(py::object end_turn);
 
 bool is_asked();
 
 // Whether this thread is being traced from now on.
 bool begin_trace();
+
+// A loop that spins has no pause. This finds the head of the loop that the thread is in, and traces the turns from
+// there. It does nothing while a compiler such as PyTorch's evaluates frames, which would take the agent's for the
+// program's.
+void trace_spin();
 
 // The events since then, each (what, code, depth, line, offset, detail), or None if there were too many.
 py::object end_trace();

@@ -228,7 +228,9 @@ py::dict status_to_python(const journal::Image& image) {
                   "started_ns"_a = header.started_ns, "heartbeat_ns"_a = header.heartbeat_ns,
                   "pending_ops"_a = header.pending_ops, "finished_ops"_a = header.finished_ops,
                   "steps"_a = header.steps, "incidents"_a = header.incidents, "oldest_waits"_a = oldest_waits,
-                  "wait_durations"_a = durations);
+                  "wait_durations"_a = durations, "last_step_ns"_a = header.last_step_ns,
+                  "longest_step_gap_ns"_a = header.longest_step_gap_ns, "oldest_work_ns"_a = header.oldest_work_ns,
+                  "finished_work"_a = header.finished_work);
 }
 
 py::list stacks_to_python(std::string_view stacks, const journal::Image& image) {

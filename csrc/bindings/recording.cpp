@@ -300,7 +300,11 @@ void bind_recording(py::module_& module) {
       },
       "kind"_a, "text"_a = "", "site"_a = py::none());
   module.def("count_step", [] {
-    journal::add(the_journal().header().steps, 1);
+    journal::Header& header = the_journal().header();
+    const int64_t now_ns = journal::now_ns(), gap_ns = header.last_step_ns ? now_ns - header.last_step_ns : 0;
+    journal::store(header.longest_step_gap_ns, std::max(header.longest_step_gap_ns, gap_ns));
+    journal::store(header.last_step_ns, now_ns);
+    journal::add(header.steps, 1);
     this_thread().count_progress();
   });
 }

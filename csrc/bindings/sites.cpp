@@ -126,8 +126,9 @@ class SiteTable {
     const auto file = py::reinterpret_borrow<py::str>(raw->co_filename);
     const auto function = py::reinterpret_borrow<py::str>(raw->co_name);
     const std::string path = to_utf8(file);
-    Code code{object, owner_of(path), starts_child(path, to_utf8(function)), intern_text(file), intern_text(function),
-              {}};
+    // Proxies and dataclasses make their methods with exec.
+    const Owner owner = path == "<string>" ? Owner::standard_library : owner_of(path);
+    Code code{object, owner, starts_child(path, to_utf8(function)), intern_text(file), intern_text(function), {}};
     return codes_.try_emplace(raw, std::move(code)).first->second;
   }
 
@@ -177,7 +178,8 @@ Owner owner_of(const std::string& file) {
 }
 
 bool starts_child(const std::string& file, const std::string& function) {
-  return file.ends_with("/multiprocessing/process.py") && function == "_bootstrap";
+  return function == "_bootstrap" &&
+         (file.ends_with("/multiprocessing/process.py") || file.ends_with("/multiprocess/process.py"));
 }
 
 Site published(Site site) {

@@ -14,6 +14,12 @@ THRESHOLD(STARVED_SAMPLES, 3)
 THRESHOLD(WORK_BYTES_PER_S, 16384)
 // Children that have ended used more CPU than one wake-up could be charged.
 THRESHOLD(REAPED_CPU_S, 0.015)
+// A server, or a thread or process that a framework keeps for itself, works only above these. The share includes the
+// time for which it waits for a CPU. Dask's housekeeping alone can take 0.15.
+THRESHOLD(SERVICE_SHARE, 0.7)
+THRESHOLD(SERVICE_BYTES_PER_S, 1 << 20)
+// A turn of a loop that takes no more CPU than this is a poll's, however many of them there are.
+THRESHOLD(SPIN_TURN_S, 1e-3)
 // A stack dump wakes every thread, so wake-ups within this time of each other count as one.
 THRESHOLD(STACK_DUMP_S, 1.0)
 
@@ -31,6 +37,10 @@ THRESHOLD(ENDLESS_SLEEP_S, 365 * 86400)
 THRESHOLD(GIL_TRY_S, 0.05)
 // A thread that asks this often whether a stream has finished is doing nothing else.
 THRESHOLD(SPIN_POLLS_PER_S, 5000)
+
+// A job has a rhythm after this many steps, and has lost it after this many times its longest gap between two.
+THRESHOLD(RHYTHM_STEPS, 5)
+THRESHOLD(RHYTHM_GAPS, 4)
 
 // A death explains a wait that began up to this long after it.
 THRESHOLD(DEATH_EXPLAINS_S, 60)

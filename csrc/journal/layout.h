@@ -106,6 +106,10 @@ struct Header {
   GilEntry gil;
   StacksEntry stacks;
   int64_t asked_until_ns;  // Written by a watcher. Until then the agent looks into its threads' loops and waits.
+  int64_t last_step_ns;
+  int64_t longest_step_gap_ns;
+  int64_t oldest_work_ns;  // When the oldest open piece of work began, or 0.
+  uint64_t finished_work;
 };
 
 struct Marker {

@@ -18,10 +18,30 @@ CHILD_EXIT = "child-exit"  # A child's pid and exit code.
 TASK = "task"  # An asyncio task. Its site is where it awaits, and its text "sleep" if that is what it does.
 HANDLERS = "handlers"  # The process has signal handlers of its own.
 TIMER = "timer"  # "THREAD SINCE_NS DUE_NS IS_OWN REPEATS"
-TURN = "turn"  # "THREAD STATE AT_NS LOOKS_FOR SPENT_NS IS_BUSY". Its name says what moved, and its site is the loop's.
+# "THREAD STATE AT_NS LOOKS_FOR CPU_NS SPENT_NS IS_BUSY". Its name says what moved, and its site is the loop's.
+TURN = "turn"
+PROBED = "probed"  # PROBE_SIGNAL makes the main thread trace the loop that it is in.
+SPAN = "span"  # "ROLE KEY QUEUE CLIENT DUE_NS IS_TASK". Its holders are its thread and, once it has stood, its task.
+AWAITED = "awaited"  # "POOL KEY QUEUE": a span of any process.
+POOL = "pool"  # "IS_ALL_HERE WHY_UNSCHEDULED". The process hands work to the pool that the node's name names.
+HELPER = "helper"  # The pid of a process that a framework runs for itself.
+TAKES_WORK = "takes-work"  # The process has used `hs.work`.
+ADDRESS = "address"  # A "HOST:PORT" that the process keeps trying to connect to.
+THREADS_LEFT = "threads-left"  # How many other threads the parent had when it forked this process.
 
-# A turn's state.
-NEW, SAME, MOVED, OPAQUE = "new", "same", "moved", "opaque"
+PROBE_SIGNAL = 23  # SIGURG, which does nothing to a process that has no handler for it.
+
+# A span's role.
+REQUEST = "request"  # Work for someone outside the job. Whoever runs it is judged as a main thread is.
+JOB = "job"  # A pool's task, which is judged so while the program that uses the pool is waiting too.
+CALL = "call"  # Work that may be meant to last, such as an actor's loop. It is judged only when it is waited for.
+HOLD = "hold"  # A lock of a pool's.
+SERVER = "server"  # It waits for clients, who may take any time to come.
+SERVICE = "service"  # A framework's housekeeping.
+WORK = (REQUEST, JOB, CALL)
+
+# A turn's state. One that is PERIODIC is the same, but has a branch for when the clock has gone on.
+NEW, SAME, PERIODIC, MOVED, OPAQUE = "new", "same", "periodic", "moved", "opaque"
 # What it looked for outside its process's memory.
 FOR_NOTHING, FOR_SOMETHING, FOR_CHILD, FOR_LOCK = "nothing", "something", "child", "file-lock"
 

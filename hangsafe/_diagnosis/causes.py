@@ -168,7 +168,10 @@ def explain(hang: Hang) -> tuple[str, Cause]:
     """The summary and the cause."""
     tell_apart(hang)
     rule = rule_for(hang)
-    sites = (rule.sites and rule.sites(hang)) or sites_for(hang)
+    sites = [site for site in (rule.sites and rule.sites(hang)) or sites_for(hang) if not site.is_standard]
+    # A script that has raised is at fault for whatever its exit then waits for.
+    if (error := uncaught_error(hang)) and error.site and error.site.is_users and error.site not in sites:
+        sites = [*(site for site in sites if site.is_users), error.site]
     words = {**words_for(hang, sites), **(rule.words(hang) if rule.words else {})}
     cause = Cause(rule.kind, rule.hint.format_map(words), [site.quoted() for site in sites])
     sentences = [str(words["opening"]), rule.explanation.format_map(words), _why_exiting(hang)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from hangsafe._base import marks
 from hangsafe._diagnosis import report as model
 from hangsafe._diagnosis.chain import chain_for
 from hangsafe._diagnosis.describe import timestamp
@@ -23,6 +24,8 @@ _HINT = (
 
 def last_wait(snapshot: Snapshot, name: str, pid_label: str, main_tid: int) -> model.Report | None:
     """None unless its work was held up: helper threads are always waiting for something."""
+    if any(node["detail"].startswith(marks.mark(marks.SPAN, marks.SERVICE)) for node in snapshot["nodes"]):
+        return None  # a framework ends its own processes as it sees fit
     graph = graph_of(snapshot)
     waits = [
         each

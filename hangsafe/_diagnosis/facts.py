@@ -48,6 +48,7 @@ class End:
     peer: int = 0  # a process that has the other end, if which of its threads uses that is not known
     is_remote: bool = False  # nothing on this host has it
     remark: str = ""
+    library: str = ""  # whose native code waits
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,7 @@ class ThreadSample:
     traffic: int = 0  # on the connections that it has waited for; a change in their buffers counts as a byte
     ends: tuple[End, ...] | None = None  # None unless the policy has asked for them
     stack: PythonStack | None = None
+    queued: float = 0.0  # for how long it has been ready to run, and waiting for a CPU
 
 
 @dataclass(frozen=True)
@@ -114,11 +116,12 @@ class Turn:
     news: str
     site: Site | None
     polled: tuple[int, ...]  # the nodes of the threads and futures that it asked about
+    cpu: float = 1.0  # what the turn took
 
 
 @dataclass(frozen=True)
 class Timer:
-    """An alarm, or an event loop's next timer."""
+    """An alarm, an event loop's next timer, or the pulse that shows an event loop to be turning."""
 
     kind: str
     thread: int
@@ -139,6 +142,39 @@ class BusyStream:
 
 
 @dataclass(frozen=True)
+class Span:
+    """What a thread or an asyncio task is doing for a while, such as a piece of work."""
+
+    name: str
+    role: str  # one of those in `marks`
+    since: float
+    thread: int  # its node's id
+    is_task: bool = False
+    task: int = 0  # its node's id, once it has stood for a while
+    key: str = "-"  # by which others wait for it
+    queue: str = "-"  # in which others wait behind it
+    client: int = -1  # the descriptor of the socket that it came from
+    due: float = 0.0  # the next of the timers that were set during it
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Of workers, such as Ray's, to which a process hands work."""
+
+    name: str
+    is_all_here: bool  # every worker is a process of this job
+    unscheduled: str  # why a task cannot start
+
+
+@dataclass(frozen=True)
+class Rhythm:
+    pid: int
+    steps: int
+    last_at: float
+    longest_gap: float
+
+
+@dataclass(frozen=True)
 class Recording:
     """One process's journal. Its nodes are `_native.NodeData`, which a policy copies before it changes them."""
 
@@ -156,6 +192,14 @@ class Recording:
     timers: tuple[Timer, ...] = ()
     gpu_ops: int | None = None  # how many have finished, if the CUDA recorder follows them
     streams: tuple[BusyStream, ...] = ()
+    spans: tuple[Span, ...] = ()
+    finished_work: int = 0
+    takes_work: bool = False  # it has used `hs.work`
+    pools: tuple[Pool, ...] = ()
+    helpers: tuple[int, ...] = ()  # the pids of processes that a framework runs for itself
+    threads_left: int = 0  # its parent's others, if it was forked
+    can_be_probed: bool = False
+    addresses: tuple[str, ...] = ()  # on this host, where it tries to connect and nobody listens
 
 
 @dataclass(frozen=True)
@@ -228,6 +272,7 @@ class Look:
     deaths: tuple[Death, ...] = ()
     ended_ranks: tuple[Seen, ...] = ()
     abroad: dict[str, Abroad] = field(default_factory=dict)
+    rhythms: tuple[Rhythm, ...] = ()
 
 
 @dataclass
@@ -237,7 +282,9 @@ class Wanted:
     leads: list[int] = field(default_factory=list)
     ends: dict[ThreadId, str] = field(default_factory=dict)  # with what a poll looks for
     recorded: set[ThreadId] = field(default_factory=set)  # in recorded waits, which need no more
+    helpers: list[int] = field(default_factory=list)  # the pids whose traffic with the job is not to be counted
     stacks: list[int] = field(default_factory=list)
     asked: list[int] = field(default_factory=list)  # the pids whose agents are to trace and search
+    probed: list[ThreadId] = field(default_factory=list)  # those that look busy, and are to trace a turn of their loop
     worlds: dict[str, bool] = field(default_factory=dict)  # to ask other hosts for, with whether a rank here waits
     soon: bool = False  # a proof needs another sample

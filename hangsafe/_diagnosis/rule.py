@@ -13,6 +13,8 @@ from .sites import Site
 ROOT = "The root blocker is {root}{at}, which {doing}."
 STALL = ROOT[:-1] + "; no progress was seen, though a poll that would have ended looks the same."
 CYCLE = "The waits form a cycle: {cycle}."
+NOBODY_LISTENS = "It tries to connect to {address}, which is on this host, and nobody listens there."
+START_THE_LISTENER = "check the address, and that whoever should listen on {address} has been started."
 IF_EXPECTED = " If the wait is expected, wrap it in `with hs.expect_wait(...)`."
 
 

@@ -17,6 +17,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
+MULTIPROCESSING = ("multiprocessing", "multiprocess")
+
 # The agent sets these before the start. One more thread would change a plain program: os.fork would warn, for one.
 lazy_watchdog = False  # Start the thread only once hangsafe's own waits are used.
 small_journal = False
@@ -35,10 +37,10 @@ def start() -> None:
     pid, _, namespace = os.environ.get(settings.TRACER, "").partition(" ")
     if pid.isdecimal() and namespace == _pid_namespace():
         _native.allow_tracer(int(pid))  # Under Yama, the py-spy that the watcher starts needs this consent.
-    is_child = _is_multiprocessing_child()
+    package = _package_that_started_it()
     problem = _native.start(
         directory=os.fsencode(options.journal_dir),
-        small=small_journal or is_child or _forked_from is not None,
+        small=small_journal or bool(package) or _forked_from is not None,
         stall_after=options.stall_after,
         raise_deadlocks=options.on_hang == "raise",
         watcher_lock=os.fsencode(options.watcher or ""),
@@ -52,11 +54,9 @@ def start() -> None:
         )
     if _forked_from is not None:
         _native.note("fork", f"forked from pid {_forked_from}")
-    if is_child:
+    if package:
         # Such a child may end with os._exit, which runs neither Python's exit handlers nor C's.
-        from multiprocessing import util
-
-        util.Finalize(None, finish_child, exitpriority=-100)
+        __import__(f"{package}.util").util.Finalize(None, finish_child, exitpriority=-100)
 
 
 def expect_wait(label: str, seconds: float) -> _native.Span:
@@ -103,9 +103,9 @@ def _pid_namespace() -> str | None:
         return None
 
 
-def _is_multiprocessing_child() -> bool:
-    process = sys.modules.get("multiprocessing.process")
-    return process is not None and process.parent_process() is not None
+def _package_that_started_it() -> str:
+    modules = {package: sys.modules.get(f"{package}.process") for package in MULTIPROCESSING}
+    return next((package for package, module in modules.items() if module and module.parent_process()), "")
 
 
 def _reporter_command(options: settings.Settings) -> list[str]:

@@ -163,7 +163,7 @@ def _own_lock_sites(hang: Hang) -> list[Site]:
     return _users([holder.site, lock.taken_at(holder)])
 
 
-def _cycle_words(hang: Hang) -> dict[str, object]:
+def cycle_words(hang: Hang) -> dict[str, object]:
     alike: dict[tuple[str, Site | None], list[Node]] = {}
     for party in (node for node in hang.roots if node.kind in ("thread", "task")):
         alike.setdefault((awaited(hang.graph, party), party.site), []).append(party)
@@ -177,7 +177,7 @@ def _cycle_words(hang: Hang) -> dict[str, object]:
 
 def _is_agents_cycle(hang: Hang) -> bool:
     ours = all(_role(node) or node.kind in ("thread", "end", "future") for node in hang.roots)
-    waits_outside = any(node.wait and not node.wait["serial"] for node in hang.roots)
+    waits_outside = any(node.wait and not node.wait["serial"] for node in roots_of(hang, "thread"))
     has_ours = any(node.kind not in ("thread", "lock") for node in hang.roots)
     return hang.is_cycle and ours and has_ours and not waits_outside
 
@@ -305,7 +305,7 @@ CAUSES = [
         _hung(cycle_through("executor")),
         "Every worker of {pools} is waiting, so none is left to run what they wait for: {cycle}.",
         "do not wait inside a task for another of the same executor; give the inner tasks an executor of their own.",
-        words=_cycle_words,
+        words=cycle_words,
     ),
     Rule(
         "lock-cycle",
@@ -320,14 +320,14 @@ CAUSES = [
         _hung(cycle_through("import")),
         CYCLE,
         "do not wait for a thread or take a shared lock while a module is being imported; move that into a function.",
-        words=_cycle_words,
+        words=cycle_words,
     ),
     Rule(
         "lock-cycle",
         _hung(lambda hang: _is_agents_cycle(hang) and roots_of(hang, "lock")),
         CYCLE,
         "release {locks} before waiting at {holder_site}.",
-        words=_cycle_words,
+        words=cycle_words,
     ),
     Rule(
         "wait-cycle",
@@ -343,7 +343,7 @@ CAUSES = [
         _hung(_is_agents_cycle),
         CYCLE,
         "each waits for another to act first: do what the others are waiting for before the wait at {site}.",
-        words=_cycle_words,
+        words=cycle_words,
     ),
     Rule(
         "exit-blocked",

@@ -10,7 +10,7 @@ from hangsafe._base import marks
 from ..blame import MAX_SITES, sites_for
 from ..graph import Node
 from ..hang import Hang
-from ..rule import CYCLE, IF_EXPECTED, Rule, cycle_through, roots_of
+from ..rule import CYCLE, IF_EXPECTED, NOBODY_LISTENS, START_THE_LISTENER, Rule, cycle_through, roots_of
 from ..sites import Site
 from ..vocabulary import Relation, awaited, doing, label, listed
 
@@ -104,7 +104,74 @@ def _at_root(kind: str, then: str, hint: str) -> Rule:
     return Rule(kind, _root_is(kind), "{root_waits}" + then, hint, words=_words, sites=_root_sites)
 
 
+def _unheard(hang: Hang) -> Node | None:
+    """A thread that is blocked in native code, or polls, in a process that tries to connect in vain."""
+    return hang.roots[0] if "unheard" in hang.roots[0].facts else None
+
+
+def _is_native_after_fork(hang: Hang) -> bool:
+    return hang.verdict == "stalled" and not hang.is_cycle and "threads_left" in hang.roots[0].facts
+
+
+def _fork_words(hang: Hang) -> dict[str, object]:
+    root = hang.roots[0]
+    count, library = root.facts["threads_left"], root.facts["library"]
+    return {
+        **_words(hang),
+        "left": f"Pid {root.pid} was forked from a process with {count} other thread{'s' * (count > 1)}",
+        "library": library or "native code",
+    }
+
+
+def _is_silent_cycle(hang: Hang) -> bool:
+    """Nobody in it is held up as it writes, or waits for anything but data."""
+    others = [root for root in hang.roots if root.kind != "thread"]
+    is_silent = all(each.facts.get("outside") in ("pipe-silent", "socket-silent") for each in others)
+    return hang.verdict == "stalled" and hang.is_cycle and is_silent
+
+
+def _full_pipe_under_lock(hang: Hang) -> bool:
+    is_full = any(root.facts.get("outside") == "pipe-full" for root in hang.roots)
+    return is_full and _stalled_cycle("lock")(hang)
+
+
+def _feeder_at_exit(hang: Hang) -> bool:
+    is_exiting = any(node.wait and node.wait["kind"] == "shutdown" for node in hang.reached)
+    return is_exiting and _root_is("pipe-full")(hang) and hang.roots[0].name == "QueueFeederThread"
+
+
 CAUSES = [
+    Rule(
+        "nobody-listens",
+        lambda hang: _unheard(hang) is not None,
+        NOBODY_LISTENS,
+        START_THE_LISTENER,
+        words=lambda hang: {"address": hang.roots[0].facts["unheard"]},
+    ),
+    Rule(
+        "exit-blocked",
+        _feeder_at_exit,
+        "That thread feeds a multiprocessing queue, which still holds items that nobody reads.",
+        "empty the queue before the script ends, or call its `cancel_join_thread()` if those items can be lost.",
+    ),
+    Rule(
+        "left-by-fork",
+        _is_native_after_fork,
+        "{root_waits}{left}. A fork copies none of them, so {library} is probably waiting for one, or for "
+        "a lock that one held.",
+        'start processes with the "spawn" or "forkserver" method, or fork before {library} is first used.',
+        words=_fork_words,
+    ),
+    Rule(
+        "pipe-silent",
+        _is_silent_cycle,
+        "Every side is waiting to read: {cycle}.",
+        "find out which side should have written, and why it did not.",
+        words=_words,
+    ),
+    _in_cycle(
+        "pipe-cycle", _full_pipe_under_lock, "do not write to the pipe while holding {locks}, which its reader needs."
+    ),
     Rule(
         "gpu-stalled",
         lambda hang: hang.verdict == "stalled" and bool(roots_of(hang, "gpu")),

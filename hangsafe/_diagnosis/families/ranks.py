@@ -5,17 +5,18 @@ from __future__ import annotations
 from ..hang import Hang
 from ..ranks.story import story_of
 from ..ranks.telling import Teller
-from ..rule import IF_EXPECTED, Rule
+from ..rule import IF_EXPECTED, START_THE_LISTENER, Rule
 from ..vocabulary import Relation
 
 _HINTS = {
     "collective-mismatch": "make every rank call the same collectives, in the same order and with the same shapes. "
     "Look for a branch on the rank, or on data, before {site}.",
     "collective-order": "{order_hint}{new_group}",
-    "uneven-batches": "give every rank the same number of batches, by padding or dropping the last, and skip a step on "
-    "all ranks or none.",
+    "uneven-batches": "{uneven_hint}",
+    "rank-raised": "fix the error at {site}, and make no collective call while cleaning up after one.",
+    "nobody-listens": START_THE_LISTENER + " Under torchrun, TORCHELASTIC_USE_AGENT_STORE makes every rank a client.",
     "rank-missing": "make {who} call it too, or take it out of the branch that only some ranks run.",
-    "rank-dead": "find out why {who} ended: its output has any exception, and `dmesg` shows a kill for memory.",
+    "rank-dead": "{death_hint}",
     "rank-stopped": "continue {who} with `kill -CONT`, and find out what stopped it.",
     "rank-never-joined": "check that {who} was started and gets as far as joining, with the same address, port and "
     "world size as the others.",

@@ -32,6 +32,7 @@ class Call(NamedTuple):
     elements: str
     dtype: str
     shape: str
+    path: str = ""  # equal for one process's calls that were made from the same stack
 
     @property
     def lane(self) -> LaneKey:
@@ -192,9 +193,9 @@ def _own_rank_last(members: list[Member]) -> list[Member]:
 @functools.lru_cache(maxsize=4096)
 def _call(kind: str, detail: str) -> Call | None:
     try:
-        finished, group, sequence, peer, tag, count, dtype, shape = detail.split()[:8]
+        finished, group, sequence, peer, tag, count, dtype, shape, *path = detail.split()[:9]
         other_end = None if peer == "-" else int(peer)
-        return Call(kind, finished == "1", group, int(sequence), other_end, int(tag), count, dtype, shape)
+        return Call(kind, finished == "1", group, int(sequence), other_end, int(tag), count, dtype, shape, *path)
     except ValueError:
         return None
 

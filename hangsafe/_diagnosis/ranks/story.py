@@ -46,6 +46,7 @@ class Story:
     culprits: list[Node] = field(default_factory=list)  # ranks, unseen ranks, or a meeting
     in_cycle: list[Waiter] = field(default_factory=list)
     uneven: tuple[Member, Op] | None = None  # a rank that has left a loop, and the call that another still makes in it
+    raised: Member | None = None  # one that makes its call as it handles an exception
 
     @property
     def at_fault(self) -> list[Member]:
@@ -93,6 +94,9 @@ def _story(hang: Hang) -> Story | None:
     waiters.sort(key=lambda waiter: (waiter.member.rank, waiter.op.call.sequence))
     roots = set(hang.roots)
 
+    raised = [waiter for waiter in waiters if waiter.member.death and not waiter.member.ended]
+    if 0 < len(raised) < len(waiters) and hang.verdict != "slow":
+        return Story("rank-raised", waiters, [raised[0].node], raised=raised[0].member)
     for state, kind in ("setup", "ranks-inconsistent"), ("mismatch", "collective-mismatch"):
         if found := [root for root in hang.roots if root.kind == "meeting" and root.facts["meeting"].state == state]:
             variants = found[0].facts["meeting"].variants
@@ -132,6 +136,8 @@ def _story(hang: Hang) -> Story | None:
         uneven = _first([_left_loop(a.member, a.op, b.op) for a in unlike for b in unlike])
         return Story("uneven-batches" if uneven else "collective-order", waiters, [], in_cycle, uneven)
     if entered := [root for root in hang.roots if root.kind == "meeting"]:
+        if "unheard" in waiters[0].thread.facts:
+            return Story("nobody-listens", waiters, entered[:1])
         return Story("collective-slow" if hang.verdict == "slow" else "network-stalled", waiters, entered[:1])
     return None
 
@@ -171,9 +177,12 @@ def _left_loop(member: Member, now: Op | None, expected: Op) -> tuple[Member, Op
     side = member.groups.get(expected.group.key)
     if side is None or expected.call.lane or member is expected.group.member or expected.site is None:
         return None
-    before = [op.site for op in side.ops() if op.call.sequence < expected.call.sequence]
-    if expected.site not in before:
+    earlier = [op for op in side.ops() if op.call.sequence < expected.call.sequence]
+    before = [op.site for op in earlier]
+    if not any((op.site, op.call.kind) == (expected.site, expected.call.kind) for op in earlier):
         return None
+    if expected.call.path not in {op.call.path for op in expected.group.ops() if op is not expected}:
+        return None  # it has been reached in a new way, and is no further turn of a loop
     if now and (now.site is None or now.site in before):
         return None
     later = now is None or now.call.kind == "barrier" or (now.site and now.site.line > expected.site.line)

@@ -9,6 +9,7 @@ from dataclasses import replace
 from ..graph import Graph, Node
 from ..hang import Hang
 from ..report import Link, Party
+from ..rule import NOBODY_LISTENS
 from ..sites import Site
 from ..streams import BLOCKING_LAUNCH
 from ..vocabulary import awaited, doing, duration, label, listed
@@ -21,6 +22,10 @@ _MOST_CLAUSES = 4
 _MOST_LINES = 16
 _MOST_SITES = 4
 _ENDED_BY_ANYONE = ("queue", "event", "condition", "semaphore")
+_SAME_BATCHES = (
+    "give every rank the same number of batches, by padding or dropping the last, and skip a step on all ranks or none."
+)
+_NO_BRANCH = "take the call out of the branch that only some ranks run, or make every rank take that branch."
 _NEW_GROUP = " Every rank has to make every `new_group` call, even for a group that it is not in."
 _BLOCKING = " CUDA_LAUNCH_BLOCKING=1 is set, so the launch of a collective blocks until it has finished."
 
@@ -152,11 +157,30 @@ class Teller:
             "fault": self._fault() + _BLOCKING * any(map(_is_in_blocking_launch, story.waiters)),
             "who": self._culprit_text(),
             "own_hint": self._own_hint(),
+            "uneven_hint": _SAME_BATCHES if self._is_uneven() else _NO_BRANCH,
+            "death_hint": self._death_hint(),
+            "address": story.waiters[0].thread.facts.get("unheard"),
             "order_hint": _order_hint(story.in_cycle),
             "new_group": _NEW_GROUP * any(waiter.op.call.kind == "new_group" for waiter in told),
         }
 
+    def _is_uneven(self) -> bool:
+        """A rank that has gone another way at a branch looks the same in the records as one that has left a loop."""
+        if not self._story.uneven:
+            return False
+        member, expected = self._story.uneven
+        own = next((each.op.site for each in self._story.waiters if each.member is member), member.ended_at)
+        return not (own and expected.site and own.branches() - expected.site.branches())
+
+    def _death_hint(self) -> str:
+        if (member := next(iter(self._members), None)) and member.death.startswith("died of") and member.ended_at:
+            return f"fix the error at {member.ended_at}."
+        who = self._culprit_text()
+        return f"find out why {who} ended: its output has any exception, and `dmesg` shows a kill for memory."
+
     def _culprit_text(self) -> str:
+        if self._story.raised:
+            return _who([self._story.raised])
         if self._story.uneven:
             return _who([self._story.uneven[0]])
         if self._members:
@@ -165,7 +189,14 @@ class Teller:
 
     def _fault(self) -> str:
         story = self._story
-        if story.in_cycle and story.kind == "ranks-inconsistent":
+        if story.raised:
+            error = story.raised.death.removeprefix("died of ")
+            text = (
+                f"Rank {story.raised.rank} raised {error}{_at(story.raised.ended_at)}, and is cleaning up after that."
+            )
+        elif story.kind == "nobody-listens":
+            text = NOBODY_LISTENS.format(address=story.waiters[0].thread.facts["unheard"]).replace("It", "Each", 1)
+        elif story.in_cycle and story.kind == "ranks-inconsistent":
             text = "They were given different addresses to meet at."
         elif story.in_cycle and self._members:
             text = f"{_capital(_who(self._members[:1]))} has not got there: {self._rest_of_cycle()}."
@@ -175,7 +206,7 @@ class Teller:
             text = self._elsewhere(self._inner)
         else:
             text = f"{_capital(self._state(story.culprits[0]))}."
-        if story.uneven:
+        if story.uneven and self._is_uneven():
             member, op = story.uneven
             text += f" Rank {member.rank} has made fewer calls{_at(op.site)} than rank {op.group.member.rank}."
         return text
@@ -202,6 +233,8 @@ class Teller:
                 return _disagreement(meeting.members)
             if meeting.state == "mismatch":
                 return _difference(meeting.variants)
+            if self._story.kind == "nobody-listens":
+                return "nobody listens where they meet"
             if self._hang.verdict == "slow":
                 return "every rank has entered it, and work is going on"
             return "every rank has entered it and none is moving, which points at the network"
@@ -261,7 +294,9 @@ class Teller:
         story = self._story
         expected = [alike[0].op.site for alike in _folded(story.waiters)][:2]
         found: list[Site | None]
-        if story.in_cycle:
+        if story.raised:
+            found = [story.raised.ended_at]
+        elif story.in_cycle:
             firsts = [alike[0] for alike in _folded(story.in_cycle)]
             found = [thread.site for thread in self._outside_collectives()]
             # That a rank might have ended another's wait does not put it at fault.
@@ -335,6 +370,8 @@ class Teller:
 
         culprit = story.culprits[0]
         parties = [_party(culprit, self._culprit_text())]
+        if story.raised:
+            return [*links, Link(1, f"rank {story.raised.rank} raised", _quoted(story.raised.ended_at), parties, True)]
         if mismatch and mismatch.state == "mismatch":
             waiting = {waiter.op for waiter in story.waiters}
             for ops in (ops for ops in mismatch.variants[:_MOST_CLAUSES] if waiting.isdisjoint(ops)):

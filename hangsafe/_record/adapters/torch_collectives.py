@@ -19,6 +19,7 @@ from urllib.parse import parse_qs, urlsplit
 
 from hangsafe import _native, collectives
 from hangsafe._base.notices import say_once
+from hangsafe._record.agent.addresses import connecting
 from hangsafe._record.agent.wrapping import unseen, without_agent
 from hangsafe._record.runtime import warn
 from hangsafe.collectives import Group, Op, World, wait_for
@@ -88,7 +89,7 @@ class _Recorder:
             warn(f"cannot record the collectives of PyTorch {self.torch.__version__}, so the job runs on: {error!r}")
         if world is None:
             return original(*args, **kwargs)
-        with world.rendezvous("init_process_group"):
+        with world.rendezvous("init_process_group"), connecting(_store_address(_arguments(original, args, kwargs))):
             result = original(*args, **kwargs)
         self.world, self._pid = world, os.getpid()
         return result
@@ -381,6 +382,12 @@ class _Recorder:
         """The latest unfinished collective of each sequence on the GPU. It stands for those before it."""
         groups = [only] if only else [group for group in self._groups.values() if group and group.device]
         return [op for group in groups for op in group.latest() if not op.finished]
+
+
+def _store_address(given: dict[str, Any]) -> str:
+    url = urlsplit(str(given.get("init_method") or "env://"))
+    from_variables = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
+    return "" if given.get("store") else from_variables if url.scheme == "env" else url.netloc
 
 
 def _arguments(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

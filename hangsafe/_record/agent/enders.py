@@ -26,6 +26,8 @@ MOST_EDGES = 80
 _MOST_WAITS = _MOST_THREADS = 64
 _SEARCH_S = 0.01  # At a time. What is left is searched when the watcher next asks.
 
+SURVEYS: list[Callable[[], None]] = []  # Adapters' own, for while a watcher asks.
+
 _remembered: dict[tuple[int, str], Awaited] = {}
 _reached: dict[int, set[int]] = {}  # By thread id.
 _reached_at = 0.0
@@ -39,6 +41,7 @@ class Awaited:
         self._thing = ref(thing, partial(_remembered.pop, (self._key, kind)))
         self.node = _native.Node(kind, name, any_of=True, provable=False)
         self.death: parties.Death | None = None  # A task's, once it has been recorded.
+        self.last_awaited: Callable[[], object] | None = None  # A task's.
         self._holders: list[Any] = []
 
     def point_to(self, holders: list[Any]) -> None:
@@ -47,6 +50,9 @@ class Awaited:
             self.node.clear()
             for holder in holders[:MOST_EDGES]:
                 self.node.hold(holder, 0)
+
+    def look_for_deaths(self) -> None:
+        self.point_to([death.node for death in list(parties.deaths) if self._key in death.reach])
 
     def look_for_enders(self, lock: object = None, remark: str = "") -> None:
         """`lock` is the one that each user of the object takes."""
@@ -78,7 +84,7 @@ def threads_reaching(key: int) -> set[int]:
 def survey() -> None:
     """Bring the edges of the waits that are going on up to date."""
     guarded(_search_threads)
-    for find_edges in native.edge_finders()[:_MOST_WAITS]:
+    for find_edges in [*SURVEYS, *native.edge_finders()[:_MOST_WAITS]]:
         guarded(find_edges)
 
 

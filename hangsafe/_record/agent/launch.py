@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from hangsafe._record.agent.imports import when_imported
 from hangsafe._record.agent.wrapping import around
+from hangsafe._record.runtime import MULTIPROCESSING
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -23,4 +24,5 @@ def reach_spawned_children() -> None:
     def prepare(real: Any, *args: Any, **kwargs: Any) -> dict[str, object]:
         return {**real(*args, **kwargs), "hangsafe": _StartsAgent()}
 
-    when_imported("multiprocessing.spawn", lambda spawn: around(spawn, "get_preparation_data", prepare))
+    for package in MULTIPROCESSING:
+        when_imported(f"{package}.spawn", lambda spawn: around(spawn, "get_preparation_data", prepare))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 
 from hangsafe import _native
@@ -9,7 +10,8 @@ from hangsafe._base import marks
 from hangsafe._record.agent import parties
 from hangsafe._record.agent.enders import awaited
 from hangsafe._record.agent.references import name_of
-from hangsafe._record.agent.wrapping import around, guarded
+from hangsafe._record.agent.spans import call_while
+from hangsafe._record.agent.wrapping import around, guarded, standard_name
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -33,33 +35,33 @@ def install(module: Any) -> None:
     around(module.Server, "serve_forever", _serve)
 
 
-def _serve(real: Callable[..., None], server: object) -> None:
+def _serve(real: Callable[..., None], server: Any) -> None:
     """The manager's own process would otherwise be taken for one that may end every wait."""
     if not _native.started() or not parties.is_worker_process:
         return real(server)
+    makers = (standard_name(getattr(entry[0], "__module__", "builtins")) for entry in server.registry.values())
+    runs_no_program = all(module.partition(".")[0] in sys.stdlib_module_names for module in makers)
+    helper = parties.fact(marks.HELPER, os.getpid()) if runs_no_program else None
     with _native.Wait("work", idle=True, provable=False):
-        return real(server)
+        real(server)
+    del helper
+    return None
 
 
 def _call(real: Callable[..., object], proxy: Any, *args: Any, **kwargs: Any) -> object:
     plan = guarded(_describe, proxy, *args[:3]) if args and not kwargs and _native.started() else None
     if plan is None:
         return real(proxy, *args, **kwargs)
-    wait, lock = plan
-    with wait:
-        try:
-            result = real(proxy, *args)
-        except BaseException:
-            wait.expire()
-            raise
-        if result is False:
-            wait.expire()
+    wait, lock, timeout = plan
+    result = call_while(wait, real, (proxy, *args), {}, lambda result: result is not False, timeout)
     if lock and result:
         guarded(_take, lock)
     return result
 
 
-def _describe(proxy: Any, method: str, args: Any = (), kwargs: Any = None) -> tuple[_native.Wait, Any] | None:
+def _describe(
+    proxy: Any, method: str, args: Any = (), kwargs: Any = None
+) -> tuple[_native.Wait, Any, float | None] | None:
     token = proxy._token
     # Others than this job's processes may use a manager that listens on the network.
     if not isinstance(token.address, str):
@@ -74,7 +76,7 @@ def _describe(proxy: Any, method: str, args: Any = (), kwargs: Any = None) -> tu
     node, is_lock = _node(proxy, kind), kind == "lock"
     idle = not is_lock and not parties.leads()
     wait = _native.Wait(kind.partition("-")[0], [node], timeout=timeout, provable=False, idle=idle)
-    return wait, node if is_lock else None
+    return wait, node if is_lock else None, timeout
 
 
 def _node(proxy: Any, kind: str) -> _native.Node:

@@ -10,12 +10,14 @@ from _thread import get_ident
 from hangsafe import _native
 from hangsafe._base import marks
 from hangsafe._native import agent as native
-from hangsafe._record.agent.references import within_reach
+from hangsafe._record.agent.references import stack_of, within_reach
 from hangsafe._record.agent.wrapping import is_standard, is_users
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from types import FrameType
+    from typing import Any
 
 _MOST_DEATHS = 16
 _MOST_NAMES = 256
@@ -29,6 +31,8 @@ class Party:
         self.id = _native.thread_id()
         self.name = name
         self.end: _native.Node | None = None  # What a join waits for.
+        self.is_the_programs = False  # The user's code started it.
+        self.housekeeping: object = None
 
 
 class Death:
@@ -53,6 +57,8 @@ deaths: list[Death] = []
 is_worker_process = False
 main_thread = 0
 _last_crash = -1.0
+_threads_at_fork = 1
+_threads_left: _native.Node | None = None
 _own_node: _native.Node | None = None
 _uncaught: _native.Node | None = None
 _exit_handlers: _native.Node | None = None
@@ -69,6 +75,7 @@ def enter(name: str) -> Party:
 
 def leave(party: Party) -> None:
     live.pop(get_ident(), None)
+    party.housekeeping = None
     ended[party.id] = party.name
     if len(ended) > 2 * _MOST_NAMES:
         for key in list(ended)[:_MOST_NAMES]:
@@ -80,6 +87,36 @@ def leads() -> bool:
     return not is_worker_process and native.is_main_thread()
 
 
+def is_the_programs() -> bool:
+    party = live.get(get_ident())
+    return native.is_main_thread() or bool(party and party.is_the_programs)
+
+
+def keep_house(span: Callable[[], Any]) -> None:
+    """For the rest of this thread's life, unless the program has a use for it too."""
+    party = live.get(get_ident())
+    if party and not party.housekeeping and not any(is_users(each.f_code) for each in stack_of(sys._getframe())):
+        party.housekeeping = span().begin()
+
+
+def keeps_house() -> bool:
+    return bool((party := live.get(get_ident())) and party.housekeeping)
+
+
+def fact(role: str, text: object = "", name: str = "") -> _native.Node:
+    """Something that a watcher is to know of this process, for as long as the node lives."""
+    node = _native.Node("fact", name, provable=False)
+    node.detail = marks.mark(role, text)
+    node.publish()
+    return node
+
+
+def count_threads() -> None:
+    """Before a fork. Those of native libraries count too."""
+    global _threads_at_fork
+    _threads_at_fork = native.count_threads()
+
+
 def announce_process(name: str = "", parent: int | None = None) -> None:
     """A node with no holders, which a watcher finds moving whenever this process computes."""
     global _own_node
@@ -89,8 +126,9 @@ def announce_process(name: str = "", parent: int | None = None) -> None:
 
 
 def after_fork() -> None:
-    global is_worker_process
+    global is_worker_process, _threads_left
     is_worker_process = True
+    _threads_left = fact(marks.THREADS_LEFT, _threads_at_fork - 1) if _threads_at_fork > 1 else None
     forker = live.pop(get_ident(), None)
     left_by_fork.update({party.id: party.name for party in live.values()})
     idents_left_by_fork.update(live)

@@ -16,10 +16,11 @@ from hangsafe._record import runtime
 from hangsafe._record.agent import parties
 from hangsafe._record.agent.enders import MOST_EDGES, Awaited, awaited
 from hangsafe._record.agent.references import name_of, other_threads_frames, stack_of
+from hangsafe._record.agent.spans import call_while
 from hangsafe._record.agent.threads import party_of, timeout_among, wait_during
 from hangsafe._record.agent.turns import POLLED
 from hangsafe._record.agent.waits import DESCRIBERS, new_wait
-from hangsafe._record.agent.wrapping import AGENT, around, guarded, is_standard
+from hangsafe._record.agent.wrapping import AGENT, around, guarded, is_standard, place_of, standard_name
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -87,10 +88,8 @@ def _announce_pool(process: Any) -> None:
     """So that this process's death is not taken for the reason why some other pool is stuck."""
     global _membership
     target, _membership = getattr(process, "_target", None), None
-    if type(target) is type(_run) and (target.__module__, target.__name__) in _WORKER_LOOPS:
-        _membership = _native.Node("process", provable=False)
-        _membership.detail = marks.mark(marks.WORKER, _pipe_key(process._args[0]))
-        _membership.publish()
+    if type(target) is type(_run) and (standard_name(target.__module__), target.__name__) in _WORKER_LOOPS:
+        _membership = parties.fact(marks.WORKER, _pipe_key(process._args[0]))
 
 
 def _run(real: Callable[[], object], process: Any) -> object:
@@ -133,8 +132,12 @@ def _join(real: Callable[..., None], process: Any, *args: object, **kwargs: obje
     wait_during(lambda: real(process, *args, **kwargs), wait, lambda: getattr(popen, "returncode", 0) is not None)
 
 
+def _is_exiting() -> bool:
+    return any(util.is_exiting() for each in runtime.MULTIPROCESSING if (util := sys.modules.get(f"{each}.util")))
+
+
 def _join_wait(process: Any, timeout: float | None) -> _native.Wait:
-    kind = "shutdown" if sys.modules["multiprocessing.util"].is_exiting() else "join"
+    kind = "shutdown" if _is_exiting() else "join"
     name = f"process {process._name}"
     return new_wait(kind, [_process_node(process)], name=name, timeout=timeout)
 
@@ -173,9 +176,9 @@ def _semaphore(blocked: Blocked, _: dict[str, Any]) -> Plan | None:
     for caller in stack_of(blocked.frame):
         if not is_standard(caller.f_code):
             break
-        if caller.f_globals.get("__name__") in ("multiprocessing.synchronize", "multiprocessing.queues", "threading"):
+        if place_of(caller)[0] in ("multiprocessing.synchronize", "multiprocessing.queues", "threading"):
             candidate = native.variables_of(caller).get("self")
-            if type(candidate).__module__.startswith("multiprocessing."):
+            if standard_name(type(candidate).__module__).startswith("multiprocessing."):
                 owner, method = candidate, caller.f_code.co_name
     if native.is_shared(blocked.primitive):
         if native.is_waiting() and owner is not None and not hasattr(owner, "_semlock"):
@@ -191,35 +194,31 @@ def _semaphore(blocked: Blocked, _: dict[str, Any]) -> Plan | None:
         return blocked.wait("semaphore", [node]), None
     is_queue = hasattr(owner, "_reader")
     kind = _QUEUE_KINDS.get(method, "queue") if is_queue else _SHARED_KINDS.get(type(owner).__name__, "semaphore")
-    return blocked.wait(kind.partition("-")[0], [_shared_node(owner, kind, frame)]), None
+    known = _shared(owner, kind, frame)
+    return blocked.wait(kind.partition("-")[0], [known.node]), known.look_for_deaths
 
 
-def _shared_node(thing: Any, kind: str, frame: FrameType | None) -> _native.Node:
+def _shared(thing: Any, kind: str, frame: FrameType | None) -> Awaited:
     lock = thing
     while not hasattr(lock, "_semlock"):
         lock = next(getattr(lock, name) for name in ("_rlock", "_cond", "_lock") if hasattr(lock, name))
-    return awaited(thing, kind, lambda: name_of(thing, frame), marks.mark(marks.SHARED, _key(lock))).node
+    return awaited(thing, kind, lambda: name_of(thing, frame), marks.mark(marks.SHARED, _key(lock)))
 
 
 def _get(real: Callable[..., object], queue: Any, *args: object, **kwargs: object) -> object:
     blocks = args[0] if args else kwargs.get("block", True)
     records = blocks is True and _native.started() and not native.is_waiting()
     wait = guarded(_get_wait, queue, timeout_among(args, kwargs, 1)) if records else None
-    if wait is None:
-        return real(queue, *args, **kwargs)
-    with wait:
-        try:
-            return real(queue, *args, **kwargs)
-        except BaseException:
-            wait.expire()
-            raise
+    return call_while(wait, real, (queue, *args), kwargs)
 
 
 def _get_wait(queue: Any, timeout: float | None) -> _native.Wait:
     caller = next(frame for frame in stack_of(sys._getframe()) if not frame.f_code.co_filename.startswith(AGENT))
-    if (caller.f_globals.get("__name__"), caller.f_code.co_name) in _WORKER_LOOPS:
+    if place_of(caller) in _WORKER_LOOPS:
         return _native.Wait("work", idle=True, provable=False)
-    return _native.Wait("queue", [_shared_node(queue, "queue", caller)], timeout=timeout, idle=not parties.leads())
+    known = _shared(queue, "queue", caller)
+    known.look_for_deaths()
+    return _native.Wait("queue", [known.node], timeout=timeout, idle=not parties.leads())
 
 
 # Pools
@@ -281,7 +280,7 @@ def _pool_result(blocked: Blocked, variables: dict[str, Any]) -> Plan | None:
 
 
 def _thread_pool_worker(blocked: Blocked, _: dict[str, Any]) -> Plan | None:
-    is_own_loop = blocked.frame.f_globals.get("__name__") == "multiprocessing.pool"
+    is_own_loop = place_of(blocked.frame)[0] == "multiprocessing.pool"
     return (blocked.wait("work", [], idle=True, provable=False), None) if is_own_loop else None
 
 

@@ -30,22 +30,60 @@ HOOKS = {
     "queue": ("agent.threads", "install_queues"),
     "concurrent.futures.thread": ("agent.futures", "install_threads"),
     "concurrent.futures.process": ("agent.futures", "install_processes"),
-    "multiprocessing.process": ("agent.processes", "install_process"),
-    "multiprocessing.popen_fork": ("agent.processes", "install_popen"),
-    "multiprocessing.popen_forkserver": ("agent.processes", "install_popen"),
-    "multiprocessing.synchronize": ("agent.processes", "install_synchronize"),
-    "multiprocessing.pool": ("agent.processes", "install_pool"),
-    "multiprocessing.queues": ("agent.processes", "install_queues"),
-    "multiprocessing.managers": ("agent.managers", "install"),
+    **{
+        f"{package}.{module}": hook
+        for package in runtime.MULTIPROCESSING
+        for module, hook in {
+            "process": ("agent.processes", "install_process"),
+            "popen_fork": ("agent.processes", "install_popen"),
+            "popen_forkserver": ("agent.processes", "install_popen"),
+            "synchronize": ("agent.processes", "install_synchronize"),
+            "pool": ("agent.processes", "install_pool"),
+            "queues": ("agent.processes", "install_queues"),
+            "managers": ("agent.managers", "install"),
+        }.items()
+    },
+    "socket": ("agent.addresses", "install_sockets"),
+    "zmq.sugar.socket": ("agent.addresses", "install_zmq"),
+    "grpc._channel": ("agent.addresses", "install_grpc"),
     "asyncio.selector_events": ("agent.tasks", "install"),
     "torch.distributed.distributed_c10d": ("adapters.torch_collectives", "install"),
     "torch.utils.data.dataloader": ("adapters.torch_loader", "install"),
     "torch.optim.optimizer": ("adapters.torch_steps", "install"),
     "mpi4py.MPI": ("adapters.mpi", "install"),
+    "jax._src.distributed": ("adapters.jax", "install_distributed"),
+    "jax.experimental.multihost_utils": ("adapters.jax", "install_multihost"),
+    "socketserver": ("adapters.socketserver", "install"),
+    "http.server": ("adapters.socketserver", "install_http"),
+    "gunicorn.arbiter": ("adapters.gunicorn", "install_master"),
+    "gunicorn.workers.base": ("adapters.gunicorn", "install_workers"),
+    "gunicorn.workers.sync": ("adapters.gunicorn", "install_sync"),
+    "gunicorn.workers.gthread": ("adapters.gunicorn", "install_threads"),
+    "gunicorn.http.wsgi": ("adapters.gunicorn", "install_responses"),
+    "gunicorn.asgi.protocol": ("adapters.gunicorn", "install_asgi"),
+    "uvicorn.server": ("adapters.uvicorn", "install_server"),
+    "uvicorn.supervisors": ("adapters.uvicorn", "install_supervisors"),
+    **{
+        f"uvicorn.protocols.http.{name}_impl": ("adapters.uvicorn", "install_protocol")
+        for name in ("h11", "httptools", "zttp", "zttp_h2")
+    },
+    "ray._private.worker": ("adapters.ray", "install_worker"),
+    "ray._private.function_manager": ("adapters.ray", "install_functions"),
+    "ray.train.v2._internal.execution.worker_group.thread_runner": ("adapters.ray", "install_train"),
+    "distributed.utils": ("adapters.dask", "install_sync"),
+    "distributed.core": ("adapters.dask", "install_core"),
+    "distributed.client": ("adapters.dask", "install_client"),
+    "distributed.worker": ("adapters.dask", "install_worker"),
+    "ipykernel.kernelapp": ("adapters.jupyter", "install_app"),
+    "ipykernel.kernelbase": ("adapters.jupyter", "install_kernel"),
+    "ipykernel.zmqshell": ("adapters.jupyter", "install_shell"),
+    "ipykernel.compiler": ("adapters.jupyter", "install_compiler"),
+    "nbclient.client": ("adapters.jupyter", "install_client"),
 }
 
-# By module, the functions that wait on descriptors, with their types.
+# By module, the functions that yield or wait on descriptors, with their types.
 PAUSES: dict[str, Callable[[Any], list[tuple[object, str]]]] = {
+    "posix": lambda module: [(module, "sched_yield")],
     "select": lambda module: [(module, "select"), (type(module.poll()), "poll")],
     "_socket": lambda module: [(module.socket, name) for name in ("recv", "recv_into", "recvfrom", "_accept")],
     "_ssl": lambda module: [(module._SSLSocket, "read")],
@@ -72,7 +110,7 @@ def start() -> bool:
         return False
 
     arguments = sys.orig_argv[1:]
-    runtime.small_journal = any(word.startswith("from multiprocessing.") for word in arguments)
+    runtime.small_journal = any(word.startswith("from multiprocess") for word in arguments)
     runtime.lazy_watchdog = bool(settings.current().watcher)
     runtime.start()
     callbacks = unseen(waits.describe), unseen(turns.as_agent, enders.survey), unseen(turns.end_turn)
@@ -82,7 +120,7 @@ def start() -> bool:
     parties.enter("MainThread" if native.is_main_thread() else f"thread-{_thread.get_native_id()}")
     parties.announce_process()
     timers.install()
-    os.register_at_fork(after_in_child=_after_fork)
+    os.register_at_fork(before=parties.count_threads, after_in_child=_after_fork)
 
     when_imported("_queue", lambda module: native.take_over_simple_queue(module.SimpleQueue))
     for name in PAUSES:

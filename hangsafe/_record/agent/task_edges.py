@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import gc
 import sys
+import time
+from _weakref import ref
 from itertools import islice
 
 from hangsafe import _native
@@ -12,6 +14,7 @@ from hangsafe._native import agent as native
 from hangsafe._record.agent import parties
 from hangsafe._record.agent.enders import Awaited, awaited, threads_reaching
 from hangsafe._record.agent.references import name_of, within_reach
+from hangsafe._record.agent.wrapping import place_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -20,6 +23,9 @@ if TYPE_CHECKING:
 
 MOST_TASKS = 48
 _MOST_LISTED = 256
+_SEARCH_S = 0.01
+_WRAPPERS = ("async_generator_asend", "async_generator_athrow", "coroutine_wrapper")
+_PARTS = {"coroutine": ("cr_frame", "cr_await"), "async_generator": ("ag_frame", "ag_await")}
 _PRIMITIVES = ("asyncio.locks", "asyncio.queues")
 _KINDS = {"Lock": "lock", "Event": "event", "Condition": "condition", "Barrier": "barrier"}
 _QUEUE_KINDS = {"get": "queue", "put": "queue-room", "join": "queue-tasks"}
@@ -31,19 +37,37 @@ def node_of(task: Any) -> _native.Node:
 
 def frames_of(task: Any) -> list[FrameType]:
     """Innermost first."""
-    return [each.cr_frame for each in _coroutines(task)]
+    return [frame for _, frame in _coroutines(task)]
+
+
+def variables_of(task: Any, function: str) -> dict[str, Any]:
+    return next(native.variables_of(each) for each in frames_of(task) if each.f_code.co_name == function)
+
+
+def note_step(task: Any) -> None:
+    """A task that awaits something else than it did has taken a step."""
+    known = _known(task)
+    if known.last_awaited and (task._fut_waiter is None or known.last_awaited() is not task._fut_waiter):
+        known.node.progress()
+    known.last_awaited = ref(task if task._fut_waiter is None else task._fut_waiter)
 
 
 def _known(task: Any) -> Awaited:
     return awaited(task, "task", lambda: getattr(task.get_coro(), "__name__", ""), marks.mark(marks.TASK))
 
 
-def _coroutines(task: Any) -> list[Any]:
-    chain, coroutine = [], task.get_coro()
-    while type(coroutine).__name__ == "coroutine" and coroutine.cr_frame:
-        chain.append(coroutine)
-        coroutine = coroutine.cr_await
-    return chain[::-1]
+def _coroutines(task: Any) -> list[tuple[Any, FrameType]]:
+    """With their frames. Asynchronous generators count too."""
+    chain: list[tuple[Any, FrameType]] = []
+    each = task.get_coro()
+    while True:
+        if type(each).__name__ in _WRAPPERS:
+            each = next(iter(gc.get_referents(each)), None)
+        frame, awaited = _PARTS.get(type(each).__name__, ("", ""))
+        if not frame or not getattr(each, frame):
+            return chain[::-1]
+        chain.append((each, getattr(each, frame)))
+        each = getattr(each, awaited)
 
 
 class Survey:
@@ -61,6 +85,7 @@ class Survey:
             known.death = known.death or parties.record_crash(f"task {known.node.name}", task._exception)
             self._unread += [known.death.node] if known.death and task._log_traceback else []
         self._reach: dict[int, set[int]] = {}
+        self._stop_at = time.thread_time() + _SEARCH_S
         self._queue: list[Any] = []
 
     def follow(self, mains: list[Any]) -> list[Any]:
@@ -69,7 +94,7 @@ class Survey:
         for task in self._queue:
             known, frames = _known(task), frames_of(task)
             native.place(known.node, parties.site_among([(frame, frame.f_lineno) for frame in frames]))
-            sleeps = bool(frames) and _place(frames[0]) == ("asyncio.tasks", "sleep")
+            sleeps = bool(frames) and place_of(frames[0]) == ("asyncio.tasks", "sleep")
             known.node.detail = marks.mark(marks.TASK, "sleep" * sleeps)
             known.point_to(self._unread[-1:] if sleeps else self._awaited_by(task, frames) if frames else [])
         return self._queue
@@ -79,7 +104,7 @@ class Survey:
         return [node_of(task) for task in tasks if task in self._queue]
 
     def _awaited_by(self, task: Any, frames: list[FrameType]) -> list[Any]:
-        module, variables = _place(frames[0])[0], native.variables_of(frames[0])
+        module, variables = place_of(frames[0])[0], native.variables_of(frames[0])
         owner = variables.get("self")
         if module == "asyncio.streams" and (transport := getattr(owner, "_transport", None)):
             peer = transport.get_extra_info("peername")
@@ -124,12 +149,8 @@ class Survey:
         if (id(thing), its_method) == (key, method):
             return False
         if id(task) not in self._reach:
-            self._reach[id(task)] = within_reach(frames)
+            self._reach[id(task)] = within_reach(frames) if time.thread_time() < self._stop_at else set()
         return key in self._reach[id(task)]
-
-
-def _place(frame: FrameType) -> tuple[str, str]:
-    return frame.f_globals.get("__name__", ""), frame.f_code.co_name
 
 
 def _unfinished(futures: Any) -> list[Any]:
@@ -140,12 +161,12 @@ def _unfinished(futures: Any) -> list[Any]:
 
 def _primitive_in(frames: list[FrameType]) -> tuple[object, str]:
     """The lock or queue that a task has called, and the method."""
-    inside = [each for each in frames if _place(each)[0] in _PRIMITIVES]
+    inside = [each for each in frames if place_of(each)[0] in _PRIMITIVES]
     return (native.variables_of(inside[-1]).get("self"), inside[-1].f_code.co_name) if inside else (None, "")
 
 
 def _open(thing: object, kind: str, frames: list[FrameType], enders: list[Any]) -> _native.Node:
-    outside = (each for each in frames if not _place(each)[0].startswith("asyncio."))
+    outside = (each for each in frames if not place_of(each)[0].startswith("asyncio."))
     known = awaited(thing, kind, lambda: name_of(thing, next(outside, None)))
     known.point_to(enders)
     return known.node
@@ -154,14 +175,13 @@ def _open(thing: object, kind: str, frames: list[FrameType], enders: list[Any]) 
 def _holds(task: Any, lock: object) -> bool:
     """Inside `async with`, a coroutine keeps the lock's bound __aexit__. So does one that is still entering."""
     chain = _coroutines(task)
-    owners = chain if sys.version_info >= (3, 11) else [each.cr_frame for each in chain]
+    owners = [each if sys.version_info >= (3, 11) else frame for each, frame in chain]
     exits = sum(
         type(each).__name__ == "method" and each.__self__ is lock and each.__name__ == "__aexit__"
         for each in gc.get_referents(*owners)
     )
     entering = sum(
-        each.cr_code.co_name == "__aenter__" and native.variables_of(each.cr_frame).get("self") is lock
-        for each in chain
+        each.f_code.co_name == "__aenter__" and native.variables_of(each).get("self") is lock for _, each in chain
     )
     return exits > entering
 

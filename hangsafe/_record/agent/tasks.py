@@ -1,22 +1,25 @@
 """asyncio: while an event loop sleeps, its thread waits for the task that it was asked to run.
 
-While a watcher asks, each task's steps are traced as a thread's turns are, and the loop's timers are shown.
+While a watcher asks, each task's steps are traced as a thread's turns are, and the loop's timers are shown. A loop
+that runs spans has a pulse, a timer of the agent's, which works in any kind of loop and stops when the loop is blocked.
 """
 
 from __future__ import annotations
 
 import _thread
+import gc
 import sys
 import time
 import weakref
+from contextvars import Context
 from itertools import islice
 
 from hangsafe import _native
 from hangsafe._base import marks, settings
 from hangsafe._native import agent as native
-from hangsafe._record.agent import parties, turns
+from hangsafe._record.agent import parties, spans, turns
 from hangsafe._record.agent.references import stack_of
-from hangsafe._record.agent.task_edges import MOST_TASKS, Survey, frames_of, node_of
+from hangsafe._record.agent.task_edges import MOST_TASKS, Survey, frames_of, node_of, note_step
 from hangsafe._record.agent.timers import Timer
 from hangsafe._record.agent.waits import slice_seconds
 from hangsafe._record.agent.wrapping import around, guarded, is_users
@@ -48,26 +51,77 @@ class _EventLoop:
         self._tasks: weakref.WeakKeyDictionary[Any, _Task] = weakref.WeakKeyDictionary()
         self._followed: set[int] = set()
         self._timers = {is_own: Timer("task", is_own) for is_own in (True, False)}
-        self._surveyed_at = self._moved_at = 0.0
+        self._surveyed_at = self._moved_at = self._work_surveyed_at = 0.0
+        self.spans: dict[spans.Span, bool] = {}  # With whether it was open at the last survey.
+        self._pulse = Timer("pulse", is_own=False)
+        self._pulsing: object = None
+
+    def add(self, span: spans.Span) -> None:
+        self.spans[span] = False
+        if self._pulsing is not span.task._loop:
+            self._set_pulse(span.task._loop)
+
+    def _set_pulse(self, loop: Any) -> None:
+        self._pulsing = loop
+        self._pulse.set(_native.thread_id(), time.monotonic() + slice_seconds() if loop else 0.0)
+        if loop:
+            loop.call_later(slice_seconds(), _beat, loop, context=Context())
+
+    def beat(self, loop: Any) -> None:
+        self._set_pulse(loop if self.spans else None)
+        now = time.monotonic()
+        if now - self._work_surveyed_at > settings.current().stall_after * _SURVEY_STALLS:
+            self._work_surveyed_at = now
+            turns.as_agent(self._survey_work, loop)
+        elif native.is_asked():
+            turns.as_agent(self._show_timers, loop)
+
+    def _survey_work(self, loop: Any) -> None:
+        """It is done unasked, since asking has every step traced, which a busy server would feel."""
+        work = [span for span in islice(self.spans, _MOST_TIMERS) if span.role in marks.WORK]
+        standing = [span for span in work if self.spans[span]][:MOST_TASKS]
+        self.spans.update(dict.fromkeys(work, True))
+        for span in standing:
+            span.shown.node.release(node_of(span.task))
+            span.shown.node.hold(node_of(span.task), 0)
+            if span.streams():
+                span.stream()
+        for task in Survey(loop).follow([span.task for span in standing]) if standing else ():
+            if not ((known := self._tasks.get(task)) and known.state == marks.SAME):
+                note_step(task)
+        self._show_timers(loop)
 
     def show(self, loop: Any, mains: list[Any]) -> None:
         now = time.monotonic()
         if now - self._surveyed_at > settings.current().stall_after * _SURVEY_STALLS:
             self._surveyed_at, self._followed = now, set(map(id, Survey(loop).follow(mains)))
-        due: dict[bool, list[float]] = {True: [], False: []}
-        for timer in loop._scheduled[:_MOST_TIMERS]:
-            task = _sleeper(timer)
-            known = self._tasks.get(task) if task else None
-            if not timer._cancelled and not (known and (known.state == marks.SAME or known.is_housekeeping)):
-                due[task is None or id(task) in self._followed].append(timer._when)
-        if len(loop._scheduled) - loop._timer_cancelled_count > _MOST_TIMERS:
-            due[True].append(loop._scheduled[0]._when)
-        for is_own, times in due.items():
-            self._timers[is_own].set(_native.thread_id(), min(times, default=0.0))
+        self._show_timers(loop)
         if now - self._moved_at > slice_seconds():
             still = turns.Loop()
             still.state = marks.SAME
             turns.own_record().show(still)
+
+    def _show_timers(self, loop: Any) -> None:
+        """By whose they are: a span's, the thread's own, or some other task's."""
+        due: dict[object, list[float]] = {True: [], False: []}
+        serves = any(span.role not in marks.WORK for span in islice(self.spans, _MOST_TIMERS))
+        timers = _timers_of(loop)
+        for when, callback, args, context in timers[:_MOST_TIMERS]:
+            task, span = _sleeper(callback, args), context.get(spans.current)
+            known = self._tasks.get(task) if task else None
+            if callback is _beat or (known and known.state == marks.SAME):
+                continue
+            if span in self.spans and span.role in marks.WORK:
+                due.setdefault(span, []).append(when)
+            elif (known and known.is_housekeeping) or (serves and task and not _is_users(task)):
+                continue
+            due[task is None or id(task) in self._followed].append(when)
+        if len(timers) > _MOST_TIMERS:
+            due[True].append(timers[0][0])
+        for is_own, timer in self._timers.items():
+            timer.set(_native.thread_id(), min(due[is_own], default=0.0))
+        for span in islice(self.spans, MOST_TASKS):
+            span.show_timer(min(due.get(span, [timers[0][0]] if len(timers) > _MOST_TIMERS else [0.0])))
 
     def wants_trace(self, task: Any) -> bool:
         known = self._tasks.get(task)
@@ -77,7 +131,7 @@ class _EventLoop:
         known, frames = self._tasks.setdefault(task, _Task()), frames_of(task)
         has_turned = known.state != marks.NEW or known.rests_until > 0
         known.rests_until = time.monotonic() + known.end_turn(events if frames else None, frames)
-        is_librarys = id(task) not in self._followed and not any(is_users(each.f_code) for each in frames)
+        is_librarys = id(task) not in self._followed and not _is_users(task)
         known.is_housekeeping, known.polled = bool(frames) and has_turned and is_librarys, []
         if task.done():
             del self._tasks[task]
@@ -92,8 +146,33 @@ def install(module: Any) -> None:
     around(module.selectors.DefaultSelector, "select", _select)
 
 
-def _event_loop() -> _EventLoop:
+def event_loop() -> _EventLoop:
     return vars(_local).get("loop") or vars(_local).setdefault("loop", _EventLoop())
+
+
+def _beat(loop: Any) -> None:
+    native.attend()
+    guarded(event_loop().beat, loop)
+
+
+def _is_users(task: Any) -> bool:
+    return any(is_users(each.f_code) for each in frames_of(task))
+
+
+def _timers_of(loop: Any) -> list[tuple[float, Any, Any, Context]]:
+    """When each is due, its callback with the arguments, and its context. One more than are looked at, at most."""
+    if hasattr(loop, "_scheduled"):
+        live = islice((each for each in loop._scheduled if not each._cancelled), _MOST_TIMERS + 1)
+        return [(each._when, each._callback, each._args, each._context) for each in live]
+    # uvloop shows its own to the garbage collector alone.
+    sets = (each for each in gc.get_referents(loop) if type(each) is set and each)
+    handles = next((each for each in sets if type(next(iter(each))).__name__ == "TimerHandle"), ())
+    timers = []
+    for handle in islice(handles, _MOST_TIMERS + 1):
+        parts = {type(each): each for each in gc.get_referents(handle)}
+        callback = next((each for kind, each in parts.items() if callable(each) and kind is not type), None)
+        timers.append((handle.when() - loop.time() + time.monotonic(), callback, parts.get(tuple), parts[Context]))
+    return timers
 
 
 def _select(real: Callable[..., list[object]], selector: object, timeout: float | None = None) -> list[object]:
@@ -101,7 +180,7 @@ def _select(real: Callable[..., list[object]], selector: object, timeout: float 
     loop = _events._get_running_loop()
     if timeout == 0 or getattr(loop, "_selector", None) is not selector or not _native.started():
         return real(selector, timeout)
-    known = _event_loop()
+    known = event_loop()
     if not known.is_resting:
         is_short = timeout is not None and timeout <= _SHORT_SLEEP
         events = real(selector, timeout if is_short else _SHORT_SLEEP)
@@ -126,7 +205,7 @@ def _loop_wait(known: _EventLoop, loop: Any, timeout: float | None) -> _native.W
     # The task itself, or what is left of a `gather`, as `asyncio.run` makes of the tasks that it has cancelled.
     left = (each for each in getattr(future, "_children", [future]) if hasattr(each, "get_coro") and not each.done())
     mains = list(islice(left, MOST_TASKS))
-    if native.is_asked():
+    if native.is_asked() and not parties.keeps_house():
         _trace_steps()
         turns.as_agent(known.show, loop, mains)
     idle = not (mains and parties.leads())
@@ -148,7 +227,7 @@ def _run(real: Callable[[Any], None], handle: Any) -> None:
             _events.Handle._run, _traced_run = real, None
         return real(handle)
     task = _task_behind(handle._callback)
-    if task is None or not guarded(_event_loop().wants_trace, task):
+    if task is None or parties.keeps_house() or not guarded(event_loop().wants_trace, task):
         return real(handle)
     native.end_trace()
     is_traced = native.begin_trace()
@@ -156,7 +235,7 @@ def _run(real: Callable[[Any], None], handle: Any) -> None:
         return real(handle)
     finally:
         events = native.end_trace()
-        turns.as_agent(_event_loop().end_step, task, events if is_traced else None)
+        turns.as_agent(event_loop().end_step, task, events if is_traced else None)
 
 
 def _task_behind(callback: Any) -> Any:
@@ -167,8 +246,8 @@ def _task_behind(callback: Any) -> Any:
     return owner if issubclass(type(owner), (tasks.Task, tasks._PyTask)) else None
 
 
-def _sleeper(timer: Any) -> Any:
-    """The task whose sleep it ends."""
-    if timer._callback is not sys.modules["asyncio.futures"]._set_result_unless_cancelled:
+def _sleeper(callback: object, args: Any) -> Any:
+    """The task whose sleep a timer ends."""
+    if callback is not sys.modules["asyncio.futures"]._set_result_unless_cancelled:
         return None
-    return next(filter(None, (_task_behind(callback) for callback, _ in timer._args[0]._callbacks or ())), None)
+    return next(filter(None, (_task_behind(each) for each, _ in args[0]._callbacks or ())), None)

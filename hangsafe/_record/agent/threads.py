@@ -9,6 +9,7 @@ from hangsafe import _native
 from hangsafe._native import agent as native
 from hangsafe._record.agent import parties
 from hangsafe._record.agent.enders import MOST_EDGES
+from hangsafe._record.agent.references import stack_of
 from hangsafe._record.agent.turns import POLLED
 from hangsafe._record.agent.waits import new_wait
 from hangsafe._record.agent.wrapping import around, guarded, is_standard, is_users
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 _PARTY = "_hangsafe_party"
+_BY_USER = "_hangsafe_by_user"
 # By class name, threads whose end is up to something else.
 STAND_INS: dict[str, Callable[[Any], _native.Node | None]] = {}
 _exiting: int | None = None  # The ident of the thread that is shutting the interpreter down.
@@ -26,6 +28,7 @@ _exiting: int | None = None  # The ident of the thread that is shutting the inte
 
 def install(threading: Any) -> None:
     around(threading.Thread, "_bootstrap_inner", _live)
+    around(threading.Thread, "start", _start)
     around(threading.Thread, "join", _join)
     around(threading, "_shutdown", lambda real: _shut_down(real, threading))
     POLLED["threading", "Thread"] = lambda thread: (
@@ -52,6 +55,13 @@ def party_of(thread: object) -> parties.Party | None:
     return getattr(thread, "__dict__", {}).get(_PARTY)
 
 
+def _start(real: Callable[..., None], thread: Any) -> None:
+    caller = next((each.f_code for each in stack_of(sys._getframe()) if not is_standard(each.f_code)), None)
+    if caller and is_users(caller):
+        thread.__dict__[_BY_USER] = True
+    real(thread)
+
+
 def _live(real: Callable[..., None], thread: Any) -> None:
     party = guarded(_begin, thread) if _native.started() else None
     try:
@@ -65,6 +75,7 @@ def _begin(thread: Any) -> parties.Party:
     party = thread.__dict__[_PARTY] = parties.enter(str(thread._name))
     party.end = _native.Node("end", party.name)
     party.end.hold(party.id, 0)
+    party.is_the_programs = thread.__dict__.pop(_BY_USER, False)
     if isinstance(thread, sys.modules["threading"].Timer):
         native.mark_timer()
     elif thread._daemonic and _runs_a_library(thread):

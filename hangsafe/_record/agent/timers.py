@@ -8,6 +8,7 @@ import time
 
 from hangsafe import _native
 from hangsafe._base import marks
+from hangsafe._native import agent as native
 from hangsafe._record.agent import parties
 from hangsafe._record.agent.wrapping import around, guarded
 
@@ -34,9 +35,13 @@ class Timer:
 
 _alarm: Timer | None = None
 _handlers: _native.Node | None = None
+_probed: _native.Node | None = None
 
 
 def install() -> None:
+    if native.is_main_thread() and _signal.getsignal(marks.PROBE_SIGNAL) == _signal.SIG_DFL:
+        _signal.signal(marks.PROBE_SIGNAL, native.trace_spin)
+        _signal.siginterrupt(marks.PROBE_SIGNAL, False)
     for name in "alarm", "setitimer", "signal":
         real = getattr(_signal, name)
         around(_signal, name, _changes_signals)
@@ -51,17 +56,18 @@ def alarm_is_armed() -> bool:
 
 
 def record_signals() -> None:
-    global _alarm, _handlers
+    global _alarm, _handlers, _probed
     _alarm = Timer("alarm", is_own=True) if alarm_is_armed() else None
     if _alarm:
         left, interval = _signal.getitimer(_signal.ITIMER_REAL)
         _alarm.set(parties.main_thread, time.monotonic() + left, repeats=interval > 0)
     handlers = (_signal.getsignal(number) for number in range(1, _signal.NSIG))
-    has_any = any(callable(each) and each is not _signal.default_int_handler for each in handlers)
-    _handlers = _native.Node("timer", provable=False) if has_any else None
-    if _handlers:
-        _handlers.detail = marks.mark(marks.HANDLERS)
-        _handlers.publish()
+    has_any = any(
+        callable(each) and each is not _signal.default_int_handler and each is not native.trace_spin
+        for each in handlers
+    )
+    _handlers = parties.fact(marks.HANDLERS) if has_any else None
+    _probed = parties.fact(marks.PROBED) if _signal.getsignal(marks.PROBE_SIGNAL) is native.trace_spin else None
 
 
 def _changes_signals(real: Callable[..., Any], *args: object, **kwargs: object) -> Any:

@@ -15,8 +15,9 @@ from itertools import pairwise
 from hangsafe import _native
 from hangsafe._base import marks, settings
 from hangsafe._native import agent as native
+from hangsafe._record.agent.branches import LEAVES, is_a_for_loop, ways_not_taken
 from hangsafe._record.agent.references import stack_of
-from hangsafe._record.agent.wrapping import AGENT, STANDARD_LIBRARY, guarded, is_standard
+from hangsafe._record.agent.wrapping import AGENT, STANDARD_LIBRARY, guarded, is_standard, standard_name
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -48,6 +49,7 @@ class Loop:
         self.state, self.news = marks.NEW, ""
         self.site, self.looks_for = 0, marks.FOR_NOTHING
         self.polled: list[object] = []
+        self.cpu = 1.0  # Seconds that the turn took, if that is known.
         self._digests: dict[object, dict[str, int]] = {}  # By the place of the pause.
         self._in_a_row: list[object] = []
 
@@ -85,16 +87,27 @@ class Loop:
         self._digests[place] = state or {}
         if changed := [name for name in state or () if before and state and before.get(name) != state[name]]:
             return marks.MOVED, f"{changed[0]} changes"
-        if any(_is_a_for_loop(each.f_code, lines[each.f_code]) for each in frames if each.f_code in lines):
+        if any(is_a_for_loop(each.f_code, lines[each.f_code]) for each in frames if each.f_code in lines):
             return marks.MOVED, "it takes the next item"
-        if news := _effect(calls, own):
-            return marks.MOVED, news
+        if any(
+            name in _WRITES and owner not in map(id, _streams())
+            for _, module, name, owner in calls
+            if module != "builtins"
+        ):
+            return marks.MOVED, "it writes"
+        timed = _reads_clock(calls, own) and [
+            way for code, run in own.items() for way in ways_not_taken(code, {*run.values()})
+        ]
+        if timed and LEAVES in timed:
+            return marks.MOVED, "it watches the clock"
         for _, module, _, _ in calls:
             if (package := module.partition(".")[0]) not in sys.stdlib_module_names and package != "hangsafe":
                 return marks.OPAQUE, f"it calls native code in {package or 'a library'}"
         if state is None:
             return marks.OPAQUE, "not all of its state can be read"
-        return (marks.SAME, "") if before is not None else (marks.NEW, "") if is_first else (marks.MOVED, "it goes on")
+        if before is None:
+            return (marks.NEW, "") if is_first else (marks.MOVED, "it goes on")
+        return (marks.PERIODIC, "it watches the clock") if timed else (marks.SAME, "")
 
     def _state(self, events: list[Event], frames: list[FrameType], own: dict[CodeType, Any]) -> dict[str, int] | None:
         roots: dict[str, list[object]] = {}
@@ -110,7 +123,10 @@ class Loop:
         names = list({name for code in own for name in code.co_names})
         polled: dict[int, object] = dict.fromkeys(first for _, code, _, _, _, (first, _) in _calls(events))
         digests = native.digest_state(list(roots.values()), names, _not_state(), polled)
-        finders = ((POLLED.get((kind.__module__, kind.__name__)), each) for each, kind in _classes(polled.values()))
+        finders = (
+            (POLLED.get((standard_name(kind.__module__), kind.__name__)), each)
+            for each, kind in _classes(polled.values())
+        )
         self.polled = [target for find, each in finders if find and (target := find(each))]
         if digests is None:
             return None
@@ -127,11 +143,11 @@ class Record:
 
     def __init__(self) -> None:
         self._node, self._spent_ns, self._is_busy = _native.Node("turn", provable=False), 0, False
-        self._turn = f"{marks.NEW} 0 {marks.FOR_NOTHING}"
+        self._turn = f"{marks.NEW} 0 {marks.FOR_NOTHING} 0"
 
     def show(self, loop: Loop) -> None:
         node = self._node
-        node.name, self._turn = loop.news, f"{loop.state} {time.monotonic_ns()} {loop.looks_for}"
+        node.name, self._turn = loop.news, f"{loop.state} {time.monotonic_ns()} {loop.looks_for} {int(loop.cpu * 1e9)}"
         native.place(node, loop.site)
         node.clear()
         for target in loop.polled[:16]:
@@ -167,12 +183,13 @@ def as_agent(function: Callable[..., Any], *args: object) -> Any:
     return guarded(lambda: own_record().charge(function, *args))
 
 
-def end_turn(events: list[Event] | None) -> float | None:
-    return as_agent(_end_turn, events)
+def end_turn(events: list[Event] | None, cpu: float) -> float | None:
+    return as_agent(_end_turn, events, cpu)
 
 
-def _end_turn(events: list[Event] | None) -> float:
+def _end_turn(events: list[Event] | None, cpu: float) -> float:
     loop = vars(_local).setdefault("loop", Loop())
+    loop.cpu = cpu
     frames = [each for each in stack_of(sys._getframe(1)) if not each.f_code.co_filename.startswith(AGENT)]
     rest = loop.end_turn(events, frames)
     own_record().show(loop)
@@ -210,26 +227,9 @@ def _not_state() -> list[object]:
     return [*_streams(), _thread.LockType, _thread.RLock]
 
 
-def _is_a_for_loop(code: CodeType, run: dict[int, int]) -> bool:
-    """Its iterator is in no variable. Whatever a turn runs, it goes back no further than the head of its loop."""
-    opcodes = code.co_code[min(run) :: 2].lstrip(bytes([native.EXTENDED_ARG]))
-    return opcodes[0] == native.FOR_ITER
-
-
-def _effect(calls: list[tuple[CodeType, str, str, int]], own: dict[CodeType, dict[int, int]]) -> str:
-    """What a turn did that leaves no trace in its state."""
-    streams = set(map(id, _streams()))
-    if any(name in _WRITES and owner not in streams for _, module, name, owner in calls if module != "builtins"):
-        return "it writes"
-    clocks = (
+def _reads_clock(calls: list[tuple[CodeType, str, str, int]], own: dict[CodeType, Any]) -> bool:
+    return any(
         (module == "time" and name != "sleep") or (module, name) in _DATES
         for code, module, name, _ in calls
         if code in own
     )
-    compares = (
-        native.COMPARE_OP in code.co_code[start:end:2]
-        for code, run in own.items()
-        for start, end, line in code.co_lines()
-        if line in run.values()
-    )
-    return "it watches the clock" if any(clocks) and any(compares) else ""

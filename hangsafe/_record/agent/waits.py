@@ -14,7 +14,7 @@ from hangsafe._record.agent import parties
 from hangsafe._record.agent.enders import awaited
 from hangsafe._record.agent.references import name_of
 from hangsafe._record.agent.timers import alarm_is_armed
-from hangsafe._record.agent.wrapping import guarded, is_standard
+from hangsafe._record.agent.wrapping import guarded, is_standard, place_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -43,6 +43,8 @@ class Blocked:
 
     def for_anyone(self, kind: str, thing: object, lock: object, state: str = "", remark: str = "") -> Plan:
         """A wait that any thread could end."""
+        if (asyncio := sys.modules.get("asyncio.events")) and asyncio._get_running_loop():
+            remark = "it blocks its own event loop, whose tasks cannot run meanwhile"
         known = awaited(thing, f"{kind}{state}", lambda: name_of(thing, self.frame))
         return self.wait(kind, [known.node]), lambda: known.look_for_enders(lock, remark)
 
@@ -62,20 +64,16 @@ def describe(primitive: object, timeout: float | None) -> Plan | None:
     return guarded(_describe, primitive, timeout, sys._getframe(1).f_back)
 
 
-def _place(frame: FrameType) -> tuple[str, str]:
-    return frame.f_globals.get("__name__", ""), frame.f_code.co_name
-
-
 def _describe(primitive: object, timeout: float | None, frame: FrameType | None) -> Plan | None:
-    if frame is None or _place(frame) in _NOT_MUTEXES:
+    if frame is None or place_of(frame) in _NOT_MUTEXES:
         return None
     blocked = Blocked(primitive, timeout, frame)
     if type(primitive).__name__ == "SemLock":
         describer = DESCRIBERS.get(("_multiprocessing", "acquire"))
         return describer(blocked, {}) if describer else None
-    if _place(frame)[0].endswith(("importlib._bootstrap", "_frozen_importlib")):
+    if place_of(frame)[0].endswith(("importlib._bootstrap", "_frozen_importlib")):
         return _import(blocked, native.variables_of(frame).get("self"))
-    is_condition = _place(frame) == ("threading", "wait") and native.variables_of(frame).get("waiter") is primitive
+    is_condition = place_of(frame) == ("threading", "wait") and native.variables_of(frame).get("waiter") is primitive
     if not is_condition and not hasattr(type(primitive), "get_nowait"):
         return mutex(blocked, primitive)
     if native.is_waiting():  # Whoever recorded that wait knows more.
@@ -87,7 +85,7 @@ def _describe(primitive: object, timeout: float | None, frame: FrameType | None)
         callers.append(caller)
         caller = caller.f_back
     for caller in reversed(callers):
-        describer = DESCRIBERS.get(_place(caller))
+        describer = DESCRIBERS.get(place_of(caller))
         if describer and (plan := describer(blocked, native.variables_of(caller))):
             return plan
     return blocked.for_anyone("queue", primitive, None)
@@ -112,7 +110,7 @@ def mutex(blocked: Blocked, lock: object) -> Plan:
 
 def _lock_name(lock: object, frame: FrameType) -> str:
     """The lock inside a Condition goes by the Condition's name."""
-    owner = native.variables_of(frame).get("self") if _place(frame)[0] == "threading" else None
+    owner = native.variables_of(frame).get("self") if place_of(frame)[0] == "threading" else None
     return (owner is not None and name_of(owner, frame)) or name_of(lock, frame)
 
 

@@ -9,7 +9,7 @@ from hangsafe._base.notices import say_once
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from types import CodeType, TracebackType
+    from types import CodeType, FrameType, TracebackType
     from typing import Any
 
 AGENT = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep  # With the adapters.
@@ -29,7 +29,20 @@ _FAULTS |= {AssertionError, ImportError, NameError, OSError, OverflowError, Refe
 
 def is_standard(code: CodeType) -> bool:
     file = code.co_filename
-    return file.startswith((STANDARD_LIBRARY, PACKAGE, "<frozen ")) and "-packages/" not in file.removeprefix(PACKAGE)
+    is_bundled = file.startswith((STANDARD_LIBRARY, PACKAGE, "<frozen ")) and "-packages/" not in file.removeprefix(
+        PACKAGE
+    )
+    return is_bundled or "-packages/multiprocess/" in file
+
+
+def standard_name(module: object) -> str:
+    """`multiprocess` is a copy of `multiprocessing` that pickles more."""
+    return str(module).replace("multiprocess.", "multiprocessing.", 1)
+
+
+def place_of(frame: FrameType) -> tuple[str, str]:
+    """Its module and its function."""
+    return standard_name(frame.f_globals.get("__name__", "")), frame.f_code.co_name
 
 
 def is_users(code: CodeType) -> bool:
@@ -60,12 +73,15 @@ def unseen(function: Callable[..., Any], *first: object) -> Callable[..., Any]:
 def around(owner: object, name: str, replacement: Callable[..., Any]) -> None:
     """Make `owner.name(...)` call `replacement(the real one, ...)`, unseen."""
     real = getattr(owner, name)
-    wrapper = unseen(replacement, real)
+    setattr(owner, name, look_alike(unseen(replacement, real), real))
+
+
+def look_alike(wrapper: Callable[..., Any], real: object) -> Callable[..., Any]:
     for attribute in ("__module__", "__name__", "__qualname__", "__doc__"):
         if hasattr(real, attribute):
             setattr(wrapper, attribute, getattr(real, attribute))
     wrapper.__wrapped__ = real  # type: ignore[attr-defined]
-    setattr(owner, name, wrapper)
+    return wrapper
 
 
 def guarded(function: Callable[..., Any], *args: object) -> Any:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import math
+import os
 import time
 from dataclasses import replace
 from pathlib import Path
 
 from hangsafe import _native
-from hangsafe._diagnosis.facts import Look, ProcessSample, Recording, Seen, Wanted
+from hangsafe._base import marks
+from hangsafe._diagnosis.facts import Look, ProcessSample, Recording, Rhythm, Seen, ThreadId, Wanted
 from hangsafe._diagnosis.graph import Node
 from hangsafe._diagnosis.ranks.records import Member, members_of
 from hangsafe._diagnosis.report import Stack
@@ -19,6 +21,7 @@ from .jobs import Job
 from .journals import Journal, Journals
 from .outside.ends import Ends
 from .outside.processes import Observed
+from .outside.sockets import unheard_among
 from .outside.spins import Spins
 from .outside.tree import Tree
 from .procfs import Process
@@ -31,6 +34,7 @@ _ENDS_S = 0.25  # in one sample; the rest are found in the next
 _MOST_STACKS = 8
 _OLD_COLLECTIVE_S = 0.2
 _PLACES_S = 5.0  # a rank seldom leaves one world for another
+_PROBE_S = 0.1
 
 
 class Collector:
@@ -46,6 +50,7 @@ class Collector:
         self._is_whole = False
         self._wanted = Wanted()  # by the last sample
         self._asked_at: dict[int, float] = {}
+        self._probed_at: dict[ThreadId, float] = {}
         self._places: dict[Path, list[Member]] = {}
         self._placed_at = self._replaced_at = self._linked_at = 0.0
 
@@ -94,9 +99,13 @@ class Collector:
             self._cost = time.thread_time() - began
         steps = sum(each.status["steps"] + each.status["finished_ops"] for each in self.journals)
         look = Look(time.monotonic_ns(), self._clock, self._sampled_at, self._roots(), self._samples, steps, whole)
+        look = replace(
+            look, rhythms=tuple(_rhythm_of(each) for each in self.journals if each.alive and each.status["steps"])
+        )
         if not whole:
             return look
         recordings = self._recordings(wanted, now)
+        self._probe(wanted, recordings, now)
         hosts = self.hosts
         abroad = {world: hosts.abroad(world, waiting) for world, waiting in wanted.worlds.items() if hosts.is_linked}
         deaths, ranks = tuple(self._dead.children), tuple(self._dead.ranks)
@@ -161,7 +170,7 @@ class Collector:
     def _sample(self, wanted: Wanted, now: float) -> tuple[ProcessSample, ...]:
         tree = self.tree
         recorded: list[Process] = [found for each in self.journals if each.alive and (found := each.process)]
-        tree.read(dict.fromkeys([*self._job.processes(), *recorded]), now)
+        tree.read(dict.fromkeys([*self._job.processes(), *recorded]), wanted.helpers, now)
         spinning = [(each, thread) for each in tree.members.values() for thread in each.threads.values()]
         self._spins.check([pair for pair in spinning if (pair[0].pid, pair[1].tid) not in wanted.recorded], now)
         strangers = self._find_ends(wanted, now)
@@ -202,7 +211,10 @@ class Collector:
         asked = set(wanted.asked) - self._asked_at.keys()
         for journal in (each for each in self.journals if each.alive):
             try:
-                recordings.append(recording_of(journal))
+                recordings.append(recording := recording_of(journal))
+                if recording.addresses:
+                    unheard = unheard_among(recording.addresses, self.tree.files.sockets(journal.pid).values())
+                    recordings[-1] = replace(recording, addresses=unheard)
             except (OSError, ValueError) as error:
                 self.journals.drop(journal.path, error)
             if journal.pid in asked:
@@ -210,3 +222,27 @@ class Collector:
                 with contextlib.suppress(OSError, ValueError):
                     journal.reader.ask(lasts)
         return tuple(recordings)
+
+    def _probe(self, wanted: Wanted, recordings: tuple[Recording, ...], now: float) -> None:
+        """A loop that yields traces itself when it is asked. One that only spins needs a signal."""
+        handles = {each.pid for each in recordings if each.can_be_probed}
+        journals = {each.pid: each for each in self.journals if each.alive}
+        self._probed_at = {id: at for id, at in self._probed_at.items() if now - at < self._interval}
+        for pid, tid in wanted.probed[:_MOST_STACKS]:
+            process = self.tree.members.get(pid)
+            if (pid, tid) in self._probed_at or not process or pid not in journals or tid not in process.threads:
+                continue
+            self._probed_at[pid, tid] = now
+            # Native code may take an interrupted call badly, so the signal is only for a thread that runs Python.
+            stack = process.stack(process.threads[tid], now) if tid == pid and pid in handles else None
+            with contextlib.suppress(OSError, ValueError):
+                if pid not in self._asked_at:
+                    journals[pid].reader.ask(_PROBE_S)
+                if stack and stack.holds_gil and process.threads[tid].call.kind == "running" and process.process.now():
+                    os.kill(pid, marks.PROBE_SIGNAL)
+
+
+def _rhythm_of(journal: Journal) -> Rhythm:
+    status = journal.status
+    steps = status["steps"] if status["last_step_ns"] else 0  # an earlier release's journal has no times
+    return Rhythm(journal.pid, steps, status["last_step_ns"] / 1e9, status["longest_step_gap_ns"] / 1e9)

@@ -11,7 +11,7 @@ import stat
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from hangsafe import _native
 from hangsafe._diagnosis.inside import stacks_from
@@ -22,7 +22,7 @@ from .owners import identify, outer_thread_ids
 from .procfs import pid_namespace
 
 if TYPE_CHECKING:
-    from hangsafe._native import Snapshot
+    from hangsafe._native import Snapshot, Status
 
 # How long the journal of a process that died without exiting is kept, for its peers' waits and for a scrape to see.
 KEEP_DEAD_S = 60.0
@@ -30,6 +30,11 @@ ROOM_FOR_JOURNALS = 4 << 20  # of which a job may take a quarter
 # The watchdog thread beats whatever the job is doing, so a silence means that the whole process is not running.
 _SILENCE_WORTH_A_CHECK_S = 0.2
 _SILENCE_OF_A_STOP_S = 5.0
+
+
+def age(status: Status, time: Literal["oldest_work_ns", "last_step_ns"]) -> float:
+    """In seconds, or 0 if there is no such time."""
+    return max(status["now_ns"] - status[time], 0) / 1e9 if status[time] else 0.0
 
 
 class Journal:
@@ -63,7 +68,8 @@ class Journal:
 
     @property
     def oldest_wait(self) -> float:
-        return max(self.status["oldest_waits"].values(), default=0.0) if self.alive else 0.0
+        """Or piece of work."""
+        return max([*self.status["oldest_waits"].values(), age(self.status, "oldest_work_ns")]) if self.alive else 0.0
 
     @property
     def spent(self) -> bool:

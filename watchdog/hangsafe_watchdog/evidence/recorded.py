@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hangsafe._base import marks
-from hangsafe._diagnosis.facts import BusyStream, Death, Recording, Seen, Timer, Turn
+from hangsafe._diagnosis.facts import BusyStream, Death, Pool, Recording, Seen, Span, Timer, Turn
 from hangsafe._diagnosis.graph import Node
 from hangsafe._diagnosis.sites import Site
 
@@ -19,10 +19,11 @@ from .journals import Journal, Journals
 from .outside.pickled_code import locate_all
 
 if TYPE_CHECKING:
-    from hangsafe._native import Snapshot
+    from hangsafe._native import NodeData, Snapshot
 
 _MOST_DEATHS = 256
 _MOST_RANKS = 1024
+_FLAGS = {marks.HANDLERS: "handles_signals", marks.PROBED: "can_be_probed", marks.TAKES_WORK: "takes_work"}
 
 
 def recording_of(journal: Journal) -> Recording:
@@ -33,7 +34,8 @@ def recording_of(journal: Journal) -> Recording:
 
 
 def _recording(snapshot: Snapshot, journal: Journal) -> Recording:
-    facts: dict[str, Any] = {"turns": (), "timers": (), "streams": ()}
+    facts: dict[str, Any] = dict.fromkeys(("turns", "timers", "streams", "spans", "pools", "helpers", "addresses"), ())
+    facts["finished_work"] = snapshot["finished_work"]
     nodes: list[Any] = []
     for node in snapshot["nodes"]:
         role, text = marks.read(node["detail"])
@@ -43,12 +45,23 @@ def _recording(snapshot: Snapshot, journal: Journal) -> Recording:
                 facts.update(has_agent=True, name=node["name"], parent=int(text or 0))
             elif role == marks.WORKER:
                 facts["pool"] = text
-            elif role == marks.HANDLERS:
-                facts["handles_signals"] = True
+            elif role in _FLAGS:
+                facts[_FLAGS[role]] = True
+            elif role == marks.THREADS_LEFT:
+                facts["threads_left"] = int(text)
+            elif role == marks.HELPER:
+                facts["helpers"] += (int(text),)
+            elif role == marks.ADDRESS:
+                facts["addresses"] += (text,)
+            elif role == marks.POOL:
+                facts["pools"] += (Pool(node["name"], text.startswith("1"), text[2:]),)
+            elif role == marks.SPAN:
+                facts["spans"] += (_span(node, words),)
             elif role == marks.TURN:
-                thread, state, at_ns, looks_for, spent_ns, is_busy = words
+                thread, state, at_ns, looks_for, cpu_ns, spent_ns, is_busy = words
                 turn = int(thread), state, int(at_ns) / 1e9, looks_for, int(spent_ns) / 1e9, is_busy == "1"
-                facts["turns"] += (Turn(*turn, node["progress"], node["name"], site, tuple(node["targets"])),)
+                seen = node["progress"], node["name"], site, tuple(node["targets"]), int(cpu_ns) / 1e9
+                facts["turns"] += (Turn(*turn, *seen),)
             elif role == marks.TIMER:
                 owner, since_ns, due_ns, is_own, repeats = map(int, words)
                 timer = Timer(node["name"], owner, since_ns / 1e9, due_ns / 1e9, bool(is_own), bool(repeats))
@@ -58,9 +71,15 @@ def _recording(snapshot: Snapshot, journal: Journal) -> Recording:
             elif node["kind"] == "stream" and node["detail"].startswith("busy "):
                 _, _, launcher, poller, spins = node["detail"].split()
                 facts["streams"] += (BusyStream(node["id"], int(launcher, 16), int(poller, 16), spins == "1"),)
-        if role not in (marks.WORKER, marks.HANDLERS, marks.TURN, marks.TIMER):
+        if node["kind"] not in ("fact", "span", "turn", "timer"):
             nodes.append(node)
     return Recording(journal.pid, journal.status["pid"], tuple(nodes), journal.state, snapshot["overflowed"], **facts)
+
+
+def _span(node: NodeData, words: list[str]) -> Span:
+    (role, key, queue, client, due_ns, is_task), (thread, task) = words, [*node["targets"], 0][:2]
+    since, due = node["since_ns"] / 1e9, int(due_ns) / 1e9
+    return Span(node["name"], role, since, thread, is_task == "1", task, key, queue, int(client), due)
 
 
 class Dead:

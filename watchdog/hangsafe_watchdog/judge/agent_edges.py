@@ -68,8 +68,7 @@ def follow(scene: Scene, node: Node, waiter: Node | None) -> None:
     if role == marks.TASK:
         _follow_task(scene, node, waiter)
     elif role == marks.PID:
-        scene.open_to(node, scene.below(int(text)))
-        scene.allow_for_timers(node, since)
+        scene.open_to(node, [*scene.below(int(text)), *scene.below(node.pid)[:1]])  # its parent may terminate it
     elif role == marks.WORKERS or node.kind == "executor":
         _drop_idle(scene, node)
         if not scene.graph.blockers(node):
@@ -79,7 +78,12 @@ def follow(scene: Scene, node: Node, waiter: Node | None) -> None:
         _drop_idle(scene, node)
         _drop_those_behind(scene, node)
         node.facts.update({"remark": text} if role == marks.OPEN and text else {})
-        scene.open_to(node, scene.below(node.facts.get("founder", node.pid)))
+        holders = scene.graph.blockers(node)
+        if waiter and not holders:
+            node.point_to(scene.held_up_by(waiter))
+        if not (node.kind == "lock" and holders and all(each.kind == "task" for each in holders) and _is_works(waiter)):
+            scene.open_to(node, scene.below(node.facts.get("founder", node.pid)))
+            scene.leave_to_clients(node)
     elif not node.data.get("provable") and role != marks.DEATH:
         scene.open_to(node, scene.below(node.facts.get("founder", node.pid)))
         for thread in filter(None, map(scene.thread_of, node.facts.get("releasers", ()))):
@@ -93,7 +97,13 @@ def _follow_task(scene: Scene, task: Node, waiter: Node | None) -> None:
     thread = waiter and scene.thread_of(waiter)
     if task.mark[1] == "sleep":
         task.facts["doing"] = "only sleeps and tries again" if thread and thread.is_still else "is sleeping"
-    scene.open_to(task, scene.below(task.pid))
+    if not (_is_works(waiter or task) and scene.graph.blockers(task)):
+        scene.open_to(task, scene.below(task.pid))
+
+
+def _is_works(waiter: Node | None) -> bool:
+    """Other requests come and go, and are not taken to be about to cancel this one."""
+    return waiter is not None and waiter.kind == "task"
 
 
 def _drop_idle(scene: Scene, node: Node) -> None:
@@ -102,9 +112,9 @@ def _drop_idle(scene: Scene, node: Node) -> None:
     for ender in scene.graph.blockers(node):
         thread = scene.thread_of(ender)
         is_engines = ender.data.get("state") == "worker" and ender not in scene.op_runners
-        if is_engines or (ender.wait and ender.wait["kind"] == "work"):
+        if is_engines or (thread and thread.serves) or (ender.wait and ender.wait["kind"] == "work"):
             node.data["provable"] = False
-            scene.count(node, thread.moved_at if thread else 0.0)
+            scene.count(node, thread.moved_at if thread and not thread.serves else 0.0)
         elif not node.is_guess or not (ender.gone or _is_out(scene, ender, node)):
             enders.append(ender)
     node.point_to(enders)
@@ -116,6 +126,9 @@ def _is_out(scene: Scene, party: Node, node: Node) -> bool:
         return thread.turn.looks_for == marks.FOR_NOTHING and not thread.turn.polled  # a heartbeat
     if party.kind == "task" and party.mark[1] == "sleep" and node.kind not in ("lock", "semaphore"):
         return True
+    if thread and thread.tid == party.pid and thread.process.has_clients and not thread.work:
+        if any(each.is_guess for each in scene.graph.blockers(party)):
+            return True  # it keeps the server alive
     if kind == "shutdown" and party.pid == node.pid:
         return True
     is_shared = node.mark[0] == marks.SHARED

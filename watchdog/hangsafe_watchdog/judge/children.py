@@ -67,7 +67,8 @@ class Children:
             founder = node.facts["founder"] = self._founder(node.pid)
             family = [self._scene.thread_node(pid) for pid in self._families[founder] if pid != node.pid]
             family.sort(key=lambda each: any(other.mark == node.mark for other in self._graph.blockers(each)))
-            node.point_to([*self._latest_death(self._in_family(founder), waiter), *family[:_MOST_FAMILY]])
+            dead = [*self._graph.blockers(node), *self._latest_death(self._in_family(founder), waiter)]
+            node.point_to([*dead, *family[:_MOST_FAMILY]])
         elif node.kind == "workers" and "crashes" not in node.facts:
             # One with no name left no record to tell its pool by.
             own = [

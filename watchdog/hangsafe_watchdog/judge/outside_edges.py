@@ -28,7 +28,7 @@ class ThreadEdges:
 
     def __init__(self, scene: Scene, node: Node, thread: Thread) -> None:
         self._scene, self._node, self._thread, self._process = scene, node, thread, thread.process
-        self._is_lead = thread in scene.job.leads
+        self._is_lead = thread in scene.job.leads or "is_work" in node.facts
         self._stack = thread.sample.stack
 
     def add(self) -> None:
@@ -38,12 +38,26 @@ class ThreadEdges:
         elif not node.data.get("expected_for") and (streams := polled_streams(scene, thread)):
             self._wait_for_streams(streams, "the GPU, which it polls")
             scene.count(node, thread.worked_at)
+        elif thread.serves and not (node.wait and node.wait["kind"] in ("lock", "import")):
+            self._wait("work", "work", idle=True)
+            scene.open_to(node, scene.below(node.pid))
+            scene.leave_to_clients(node)
+            return
         elif node.wait:
             self._in_recorded_wait(node.wait)
         elif node.excuse != "work" and not node.data.get("expected_for"):
             self._outside_any_record()
+        recording = self._process.recording
+        if recording and recording.addresses and node.wait and self._may_be_connecting(node.wait):
+            node.facts["unheard"] = recording.addresses[0]
         if node.wait and (not node.wait["serial"] or is_agents_wait(scene, node)):
             self._allow_for_own_timers()
+
+    def _may_be_connecting(self, wait: WaitData) -> bool:
+        if wait["kind"] == "collective":
+            return True  # the address is on record only during the rendezvous
+        site = self._stack.frames[0] if self._stack and self._stack.frames else None
+        return wait["kind"] in ("poll", "pause") or bool(site and ("/zmq/" in site.file or "/grpc/" in site.file))
 
     def _in_recorded_wait(self, wait: WaitData) -> None:
         scene, node, thread = self._scene, self._node, self._thread
@@ -88,6 +102,8 @@ class ThreadEdges:
     def _outside_any_record(self) -> None:
         scene, node, thread, process = self._scene, self._node, self._thread, self._process
         self._describe()
+        if thread.spins and thread.turn:
+            node.seen_at = thread.turn.site
         if spinner := self._in_cuda_call():
             self._wait_for_gpu(spinner)
             return
@@ -107,7 +123,7 @@ class ThreadEdges:
             self._wait_for([End("gil", "the GIL", parties=tuple(each.id for each in holders))])
         elif thread.pause and thread.pause.in_wait:
             pass  # it is between two tries of a recorded wait
-        elif thread.call.kind == "sleep" or (thread.pause and thread.pause.until):
+        elif thread.call.kind == "sleep" or thread.spins or (thread.pause and thread.pause.until):
             self._sleeps()
         elif thread.call.kind == "unknown":
             self._wait("unseen", "something that cannot be seen")
@@ -139,11 +155,13 @@ class ThreadEdges:
         serves = len(ends) < len(thread.sample.ends or ())
         if (thread.deadline or 0) - scene.now > limits.ENDLESS_SLEEP_S:
             self._wait_for([End("poll", "nothing, in an endless sleep", "poll-loop")], idle=serves)
+            scene.leave_to_clients(node)
         elif ends and (thread.is_still or (thread.repeats and not thread.pause)):
             self._wait_for(ends)
             scene.open_to(node, scene.below(node.pid))
         elif thread.is_still and thread.turn:
             self._polls(idle=serves and thread.turn.looks_for == marks.FOR_NOTHING)
+            scene.leave_to_clients(node)
         elif thread.repeats:
             self._wait("pause", "the next turn of its loop")
             node.facts["doing"] = "is pausing between the turns of a loop"
@@ -174,7 +192,7 @@ class ThreadEdges:
         turn = self._thread.turn
         if turn and turn.state == marks.MOVED:
             return f"Its loop is getting somewhere: {turn.news}."
-        return f"{_UNTOLD[:-1]}, since {turn.news}." if turn and turn.state == marks.OPAQUE else _UNTOLD
+        return f"{_UNTOLD[:-1]}, since {turn.news}." if turn and turn.news else _UNTOLD
 
     def _blocked(self) -> None:
         scene, node, thread, stack = self._scene, self._node, self._thread, self._stack
@@ -184,7 +202,7 @@ class ThreadEdges:
             ends = [
                 end for end in ends if end.kind != "wake-up" and (end.kind != "pipe" or end.parties or not end.peer)
             ]
-        idle = False
+        idle, is_unexplained = False, call.kind == "futex" and all(end.kind == "futex" for end in ends)
         if thread.sample.ends is None:
             node.data["expected_for"] = 1.0  # until the next sample has them
         elif call.kind == "open":
@@ -195,11 +213,12 @@ class ThreadEdges:
             ends = [
                 End("disk", f"a disk or network file system{f' (in {call.name})' * bool(call.name)}", "disk-stalled")
             ]
-        elif call.kind == "futex" and not ends and (streams := streams_working_for(scene, thread)):
+        elif is_unexplained and (streams := streams_working_for(scene, thread)):
             self._wait_for_streams(streams, "the GPU")
             scene.count(node, max(each.computed_at for each in self._process.subtree()))
-        elif call.kind == "futex" and not ends:
-            ends = [self._unrecorded_wait()]
+            return
+        elif is_unexplained:
+            ends = [self._unrecorded_wait(ends[0].library if ends else "")]
         elif not ends:  # with none of the user's code under it, as in a notebook's kernel, a loop is waiting for work
             ends, idle = (
                 [End("event", "an event", "thread-blocked")],
@@ -224,23 +243,28 @@ class ThreadEdges:
             if thread.repeats or thread.ends_soon(scene.now):
                 scene.excuse(node, node.facts["timeout"])
 
-    def _unrecorded_wait(self) -> End:
+    def _unrecorded_wait(self, library: str) -> End:
         stack = self._stack
         if stack and stack.is_in("/threading.py", "join", "_shutdown"):
             others = [each for each in self._process.threads.values() if each is not self._thread and each.is_python]
             at_exit = " at exit" * stack.is_in("/threading.py", "_shutdown")
             return End("join", f"a thread to end{at_exit}", "thread-blocked", tuple(each.id for each in others))
+        package = stack.frames[0].file.partition("-packages/")[2].partition("/")[0] if stack and stack.frames else ""
+        if inside := package if package and (not library or library.startswith(package)) else library:
+            return End("futex", f"a lock or a thread inside {inside} (native code)", "thread-blocked", library=inside)
         return End("futex", "a lock, queue or event that is not recorded", "thread-blocked")
 
     def _wait_for(self, ends: list[End], idle: bool = False) -> None:
         scene, node, thread = self._scene, self._node, self._thread
         self._wait(ends[0].kind, listed([end.label for end in ends], 2).replace(" and ", " or "), idle)
         scene.allow_for_timers(node, thread.quiet_since)
+        if self._process.recording and self._process.recording.threads_left and ends[0].kind in ("futex", "mutex"):
+            node.facts.update(threads_left=self._process.recording.threads_left, library=ends[0].library)
         for end in ends:
-            if end.parties:
+            if parties := self._parties(end):
                 other = scene.new_node(node.pid, end.kind, end.label, thread.tid, end.label)
                 other.facts.update(label=end.label, outside=end.cause)
-                other.data.update({"mode": "any", "targets": [scene.thread_node(*each).id for each in end.parties]})
+                other.data.update({"mode": "any", "targets": [each.id for each in parties]})
                 node.data["targets"].append(other.id)
                 # The other end is a process, and any of its threads or children may be the one that gets there.
                 if others := scene.below(*{pid for pid, _ in end.parties if pid != node.pid}):
@@ -263,6 +287,17 @@ class ThreadEdges:
         node.seen_at = recorded or (self._stack.site if self._stack else None)
         if not recorded:
             self._scene.wanted.stacks.append(node.pid)
+
+    def _parties(self, end: End) -> list[Node]:
+        """Which thread of a process uses its end of a pipe is not known, so take one that the waits point at."""
+        scene, node = self._scene, self._node
+        parties = [scene.thread_node(*each) for each in end.parties]
+        if end.kind != "pipe":
+            return parties
+        if not parties and end.cause == "pipe-full" and end.peer:
+            return scene.held_up_by(node)
+        waiter = scene.reached.get(node)
+        return [waiter if waiter and waiter.kind == "thread" and waiter.pid == each.pid else each for each in parties]
 
     def _in_cuda_call(self) -> Thread | None:
         """The thread that is stuck in one on this one's behalf: itself, or the one that runs its backward pass."""
@@ -300,17 +335,8 @@ class ThreadEdges:
 
     def _wait(self, kind: str, awaited: str, idle: bool = False, since: float = 0.0) -> None:
         since = since or self._thread.quiet_since
-        wait: WaitData = {
-            "serial": 0,
-            "kind": kind,
-            "name": awaited,
-            "site": self._node.data.get("site") if self._thread.pause else None,
-            "since_ns": int(since * 1e9),
-            "seconds": self._scene.now - since,
-            "quiet_for": self._scene.now - max(since, self._thread.moved_at),
-            "deadline_ns": None,
-            "raisable": False,
-        }
+        wait = self._scene.new_wait(kind, awaited, since, self._scene.now - max(since, self._thread.moved_at))
+        wait["site"] = self._node.data.get("site") if self._thread.pause else None
         idle = idle or not self._is_lead
         self._node.data.update({"wait": wait, "idle": idle, "targets": [], "mode": "any", "provable": False})
         self._node.facts["awaited"] = awaited

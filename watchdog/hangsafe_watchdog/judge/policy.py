@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from hangsafe import _native
+from hangsafe._base import marks
 from hangsafe._diagnosis.facts import Look, Wanted
 from hangsafe._diagnosis.graph import Graph, Node
 
@@ -18,10 +19,13 @@ from . import agent_edges, gpus
 from .children import Children
 from .loaders import link_loaders
 from .outside_edges import ThreadEdges
-from .progress import Job
+from .processes import Job
+from .progress import Thread
 from .proofs import Proofs
 from .ranks import Ranks
+from .rhythm import lost_rhythm, steps_stopped
 from .scene import Scene
+from .work import Work
 
 if TYPE_CHECKING:
     from hangsafe._native import Finding
@@ -51,8 +55,10 @@ class Policy:
         job, scene = self._job, Scene(look, self._job)
         judgement = Judgement(scene.graph, scene.wanted)
         scene.wanted.leads = [lead.process.pid for lead in job.leads]
-        judgement.is_quiet = any(
-            scene.now - lead.quiet_since >= job.quiet_after or lead.spins_on_gpu for lead in job.leads
+        lost = lost_rhythm(look, job.stall_after)
+        judgement.is_quiet = bool(lost) or any(
+            scene.now - lead.quiet_since >= job.quiet_after or lead.spins_on_gpu or _may_spin(scene, lead)
+            for lead in job.leads
         )
         if not look.is_whole:
             return judgement
@@ -64,9 +70,15 @@ class Policy:
         self._proofs.settle(scene)
         ranks = judgement.ranks = Ranks(scene, children.deaths)
         agent_edges.leave_to_leads(scene)
-        reached = self._follow_waits(scene, children, {})
+        work, reached = Work(scene), scene.reached
+        leads = [scene.thread_node(*lead.id) for lead in job.leads]
+        _follow_waits(scene, children, work, [*work.waiters(marks.REQUEST), *work.bereaved()])
+        waiting = [node for node in scene.graph.nodes.values() if node.wait and not node.data.get("idle")]
+        _follow_waits(scene, children, work, [*leads, *waiting])
+        if work.is_anyone_waiting():
+            _follow_waits(scene, children, work, work.waiters(marks.JOB))
         ranks.complete()
-        self._follow_waits(scene, children, reached)
+        _follow_waits(scene, children, work, [])
         _heed_timeouts(scene, reached)
         for node in reached:  # a count falls when the thread that it came from ends, which must not count once more
             node.data["activity"] = max(node.data.get("activity", 0), self._activity.get(node.id, 0))
@@ -76,57 +88,54 @@ class Policy:
         findings = self._judge.observe(scene.graph.data(), look.clock)
         waiters = [node for node in reached if node.wait and not node.data.get("idle")]
         job.is_overdue = any(self._judge.quiet_for(node.id) >= job.stall_after * 0.8 for node in waiters)
-        deadlocks = [each for each in findings if each["verdict"] == "deadlock"]
-        behind = [each for each in findings if deadlocks and _may_be_behind_a_deadlock(scene, each)]
-        judgement.findings = [each for each in findings if each["verdict"] != "behind" and each not in behind]
+        judgement.findings = self._without_echoes(scene, findings, waiters)
+        judgement.findings += steps_stopped(scene, lost, findings) if lost else []
         for finding in findings:
-            if judgement.fatal is None and self._holds_up_job(scene, finding, ranks):
-                judgement.fatal = next(iter(deadlocks), None) if finding not in judgement.findings else finding
+            if judgement.fatal is None and self._holds_up_job(scene, finding, ranks, work):
+                hangs = (each for each in judgement.findings if each["verdict"] != "slow")
+                judgement.fatal = finding if finding in judgement.findings else next(hangs, None)
         judgement.is_urgent = self._judge.suspicious or scene.wanted.soon
         return judgement
 
-    def _follow_waits(
-        self, scene: Scene, children: Children, reached: dict[Node, Node | None]
-    ) -> dict[Node, Node | None]:
-        """From the leads and from every wait that is not for work. Adds each node with the thread that reached it."""
+    def _without_echoes(self, scene: Scene, findings: list[Finding], waiters: list[Node]) -> list[Finding]:
+        """A wait that anyone might end is not a second hang while some of those are deadlocked, or stuck at work."""
         graph = scene.graph
-        starts = [scene.thread_node(*lead.id) for lead in scene.job.leads]
-        starts += [node for node in graph.nodes.values() if node.wait and not node.data.get("idle")]
-        queue: list[tuple[Node, Node | None]] = [(node, None) for node in starts]
-        queue += [(each, waiter) for node, waiter in reached.items() for each in graph.blockers(node)]
-        for node, waiter in queue:
-            if node in reached:
-                continue
-            reached[node] = waiter
-            if thread := scene.thread_of(node):
-                ThreadEdges(scene, node, thread).add()
-            elif node.kind == "stream":
-                gpus.allow_for_peers(scene, node)
-            elif node.pid and node.mark[0]:
-                children.follow(node, waiter)
-                agent_edges.follow(scene, node, waiter)
-            elif node.pid and "version" in node.data and node.kind != "thread" and not graph.blockers(node):
-                _leave_to_anyone(scene, node)
-            queue += [(each, node if node.kind == "thread" else waiter) for each in graph.blockers(node)]
-        return reached
+        stuck = [
+            node
+            for node in waiters
+            if node.facts.get("is_work")
+            and self._judge.quiet_for(node.id) >= scene.job.stall_after / 2
+            and not any(each.excuse or each.data.get("expected_for") for each in graph.reach([node]))
+        ]
+        has_deadlock, kept = any(each["verdict"] == "deadlock" for each in findings), []
+        for finding in (each for each in findings if each["verdict"] != "behind"):
+            is_open = all(
+                root.facts.get("is_open") and "died" not in root.facts for root in graph.find(finding["roots"])
+            )
+            is_of_work = any(node.facts.get("is_work") for node in graph.find(finding["waiters"]))
+            if finding["verdict"] == "deadlock" or not is_open or not (has_deadlock or (stuck and not is_of_work)):
+                kept.append(finding)
+        return kept
 
     def _ask(self, scene: Scene, reached: dict[Node, Node | None]) -> None:
         """Only a process that is not at work is asked, and only while someone waits."""
         job, wanted = scene.job, scene.wanted
         if any(node.wait and not node.data.get("idle") for node in reached):
             idle = (each for each in job.members if scene.now - each.computed_at > job.quiet_after / 2)
-            wanted.asked = [each.pid for each in idle if each.recording]
+            wanted.asked += [each.pid for each in idle if each.recording]
+        wanted.helpers = [each.pid for each in job.processes.values() if each.is_helper]
+        wanted.probed = [each.id for each in filter(None, map(scene.thread_of, reached)) if _may_spin(scene, each)]
         threads = job.threads(job.processes.values())
         wanted.recorded = {each.id for each in threads if each.node and each.node.wait and each.node.wait["serial"]}
         unplaced = (lead for lead in job.leads if not (lead.node and lead.node.site) and job.launched_by(lead.process))
         quiet = [lead.process.pid for lead in unplaced if scene.now - lead.quiet_since >= job.quiet_after]
         wanted.stacks = list(dict.fromkeys([*quiet, *wanted.stacks]))
 
-    def _holds_up_job(self, scene: Scene, finding: Finding, ranks: Ranks) -> bool:
+    def _holds_up_job(self, scene: Scene, finding: Finding, ranks: Ranks, work: Work) -> bool:
         """A hang in a helper thread or child, beside a job that goes on, is no reason to end that."""
         job = scene.job
         leads = {scene.thread_node(*lead.id): lead for lead in job.leads}
-        held = [node for node in scene.graph.find(finding["waiters"]) if node in leads]
+        held = [node for node in scene.graph.find(finding["waiters"]) if node in leads or "is_work" in node.facts]
         if finding["verdict"] != "deadlock":
             held = [node for node in held if self._judge.quiet_for(node.id) >= self._kill_after]
         if finding["verdict"] == "slow" or not held:
@@ -135,12 +144,45 @@ class Policy:
         is_rank = {member.pid for member in ranks.members if member.size > 1}
         others = [lead for node, lead in leads.items() if node not in held and node.id not in scene.stuck]
         goes_on = any(
-            scene.now - lead.moved_at < job.stall_after
+            (scene.now - lead.moved_at < job.stall_after and not lead.serves)
             or scene.now - lead.process.worked_at < job.stall_after
             or lead.is_pending(scene.now)
             for lead in others
         )
-        return not goes_on or any(node.pid in is_rank or leads[node].process.sample.rank for node in held)
+        goes_on |= leads.keys().isdisjoint(held) and work.goes_on(held)
+        return not goes_on or any(
+            node.pid in is_rank or (node in leads and leads[node].process.sample.rank) for node in held
+        )
+
+
+def _follow_waits(scene: Scene, children: Children, work: Work, starts: list[Node]) -> None:
+    """Also from what has been reached before, which may have new edges."""
+    graph, reached = scene.graph, scene.reached
+    queue: list[tuple[Node, Node | None]] = [(node, None) for node in starts]
+    queue += [(each, waiter) for node, waiter in reached.items() for each in graph.blockers(node)]
+    for node, waiter in queue:
+        if node in reached:
+            continue
+        reached[node] = waiter
+        if thread := scene.thread_of(node):
+            ThreadEdges(scene, node, thread).add()
+        elif node.kind == "stream":
+            gpus.allow_for_peers(scene, node)
+        elif node.mark[0] == marks.AWAITED:
+            work.follow(node)
+        elif node.pid and node.mark[0]:
+            children.follow(node, waiter)
+            agent_edges.follow(scene, node, waiter)
+        elif node.pid and "version" in node.data and node.kind != "thread" and not graph.blockers(node):
+            _leave_to_anyone(scene, node)
+        queue += [(each, node if node.kind == "thread" or node.wait else waiter) for each in graph.blockers(node)]
+
+
+def _may_spin(scene: Scene, thread: Thread) -> bool:
+    """Whether it is worth finding out. After a turn that got somewhere, that is not so again for a while."""
+    job, turn = scene.job, thread.turn
+    has_moved = turn and turn.state in (marks.MOVED, marks.OPAQUE) and scene.now - turn.at < job.stall_after / 2
+    return scene.now - thread.busy_since >= job.quiet_after and not has_moved
 
 
 def _leave_to_anyone(scene: Scene, node: Node) -> None:
@@ -168,11 +210,3 @@ def _heed_timeouts(scene: Scene, reached: dict[Node, Node | None]) -> None:
         )
         if not is_known:
             scene.excuse(node, node.facts["timeout"])
-
-
-def _may_be_behind_a_deadlock(scene: Scene, finding: Finding) -> bool:
-    """A wait that anyone might end is not a second hang while some of those are deadlocked."""
-    roots = scene.graph.find(finding["roots"])
-    return finding["verdict"] != "deadlock" and all(
-        root.facts.get("is_open") and "died" not in root.facts for root in roots
-    )

@@ -8,23 +8,22 @@ will soon end, and is not known to find everything the same each time.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from hangsafe._base import marks
 from hangsafe._diagnosis.facts import (
-    BusyStream,
     Call,
-    Look,
-    ProcessSample,
-    Recording,
+    Span,
     ThreadId,
     ThreadSample,
-    Timer,
     Turn,
 )
-from hangsafe._diagnosis.graph import Graph, Node
+from hangsafe._diagnosis.graph import Node
 from hangsafe._native import thresholds as limits
+
+if TYPE_CHECKING:
+    from .processes import Process
 
 # Ours read /proc and look at streams, and those of NCCL spin for as long as a collective waits.
 _WORK_WHEN_STUCK = ("hangsafe-watch", "hangsafe-cuda", "hangsafe-probe", "NCCL ")
@@ -46,12 +45,16 @@ class Thread:
         self.node: Node | None = None  # the journal's, in this look
         self.turn: Turn | None = None
         self.pause: Pause | None = None
+        self.work: Span | None = None  # that it is running, or by which it blocks its event loop
+        self.serves = ""  # with no work, the role of the span in which it waits for some
+        self.busy_since = now  # it has done nothing but compute, and counted no step
         self.call = sample.call  # stays while it is caught between two tries
         self.tries = int(sample.call.timed)  # different timed calls since it last did anything
         self.quiet_since = self._sampled_at = self._try_began = self._try_began_after = now
         self.moved_at = self.worked_at = 0.0
         self.has_rested = False  # it has not run between two samples
         self.is_python = False
+        self._is_busy = False
         self._progress: int | None = None
         self._cpu = sample.cpu
         self._runnable = self._turn_moves = 0
@@ -63,8 +66,13 @@ class Thread:
 
     @property
     def state(self) -> str:
-        state = self.node.data.get("state", "") if self.node else ""
-        return "housekeeper" if state and state == self.process.job.time_limit else state
+        state = self.node.data.get("state", "") if self.node and not self.work else ""
+        return "housekeeper" if self.serves or (state and state == self.process.job.time_limit) else state
+
+    @property
+    def is_service(self) -> bool:
+        """Whether what it does is a framework's housekeeping, which is neither progress nor a stall."""
+        return self.process.is_helper or (self.state == "housekeeper" and self.process.has_service)
 
     @property
     def spins_on_gpu(self) -> bool:
@@ -77,8 +85,20 @@ class Thread:
     @property
     def is_still(self) -> bool:
         """Whether it is in a loop whose turns find the same state."""
-        turn = self.turn
-        return bool(self.pause and self.repeats and turn and turn.state == marks.SAME and turn.at >= self.quiet_since)
+        return self.spins or bool(self.pause and self.repeats and self._turn_is_still)
+
+    @property
+    def spins(self) -> bool:
+        """The same, for a loop that takes all the CPU that it can get."""
+        turn, job = self.turn, self.process.job
+        is_fresh = turn is not None and turn.cpu <= limits.SPIN_TURN_S and job.now - turn.at < job.stall_after / 2
+        return is_fresh and self._is_busy and self._turn_is_still
+
+    @property
+    def _turn_is_still(self) -> bool:
+        """Waiting for the clock is like a timeout: it excuses a wait unless whoever should end that has died."""
+        states = (marks.SAME, marks.PERIODIC) if self.process.has_lost_child else (marks.SAME,)
+        return self.turn is not None and self.turn.state in states and self.turn.at >= self.quiet_since
 
     @property
     def deadline(self) -> float | None:
@@ -95,12 +115,13 @@ class Thread:
         return self.deadline is not None and self.process.job.is_near(began, self.deadline, now)
 
     def is_pending(self, now: float) -> bool:
-        if self.is_still or self.state in ("housekeeper", "worker") or self.sample.name.startswith(_WORK_WHEN_STUCK):
+        is_out = self.is_service or self.state in ("housekeeper", "worker")
+        if is_out or self.is_still or self.sample.name.startswith(_WORK_WHEN_STUCK):
             return False
         if self.pause:
             return self.ends_soon(now) or self.state == "timer"
         if self.node and self.node.wait:
-            return False
+            return self.node.wait["kind"] == "result" and self.ends_soon(now)
         if self.is_python:
             return self.call.kind == "unknown" or self.ends_soon(now)
         patience = limits.NATIVE_PATIENCE_STALLS * self.process.job.stall_after
@@ -115,6 +136,7 @@ class Thread:
 
     def move(self, now: float, works: bool = False) -> None:
         self.quiet_since = self.moved_at = now
+        self.busy_since = self.busy_since if works else now
         self.worked_at = now if works else self.worked_at
         self.tries = int(self.call.timed)
 
@@ -124,7 +146,8 @@ class Thread:
             self.quiet_since = min(self.quiet_since, wait["since_ns"] / 1e9)
         if has_moved := self._progress not in (None, node.data.get("progress", 0)):
             self.move(now)
-        if turn and turn.moves != self._turn_moves:
+        is_periodic = turn and turn != self.turn and turn.state == marks.PERIODIC and not self.process.has_lost_child
+        if turn and (turn.moves != self._turn_moves or is_periodic):
             self._turn_moves, self.moved_at = turn.moves, now
         self.node, self.turn, self.is_python, self._progress = node, turn, True, node.data.get("progress", 0)
 
@@ -142,6 +165,21 @@ class Thread:
             self.moved_at = now  # the time in that pause was excused, and must not count against what comes after it
             self.quiet_since = self.quiet_since if before.again and self.pause is None else now
 
+    def read_spans(self, spans: list[Span], is_loop_blocked: bool) -> None:
+        """The latest counts: a cell may start a server, and that takes a request."""
+        own = [
+            each
+            for each in spans
+            if each.role != marks.HOLD and (not each.is_task or is_loop_blocked or each.role not in marks.WORK)
+        ]
+        latest, before = max(own, key=lambda each: each.since, default=None), self.work
+        awaits_client = latest and any(fd == latest.client for fd, _ in self.call.descriptors)
+        is_running = latest and (latest.role in marks.WORK or (latest.is_task and is_loop_blocked))
+        self.work = latest if is_running and not awaits_client else None
+        self.serves = marks.SERVER if awaits_client else latest.role if latest and not is_running else ""
+        if self.work and not (before and before.since == self.work.since):
+            self.quiet_since = self.moved_at = max(self.quiet_since, self.work.since)
+
     def read_sample(self, sample: ThreadSample, now: float) -> None:
         before, self.sample = self.sample, sample
         since, self._sampled_at = self._sampled_at, now
@@ -158,6 +196,7 @@ class Thread:
         self._note_call(sample.call, since, now)
         if sample.call.kind == "gpu":
             self.quiet_since, self.worked_at = min(self.quiet_since, sample.call.since), 0.0
+        busy_since, self.busy_since = self.busy_since, now
         if in_one_wait or self.spins_on_gpu or sample.call.kind == "gpu" or sample.name.startswith(_WORK_WHEN_STUCK):
             return
 
@@ -166,9 +205,20 @@ class Thread:
         written, traffic = sample.file_bytes - before.file_bytes, sample.traffic - before.traffic
         # Libraries name their own threads, whose trickle of messages is a heartbeat and not a download.
         is_own = sample.name == self.process.main.sample.name
-        is_busy = share >= limits.WORK_SHARE or self._runnable >= limits.STARVED_SAMPLES
-        if is_busy or (written + traffic) / seconds >= limits.WORK_BYTES_PER_S:
+        is_idle = self.is_service or self.serves
+        wanted = share and share + (sample.queued - before.queued) / seconds  # what it would use of an idle machine
+        is_starved = self._runnable >= limits.STARVED_SAMPLES
+        self._is_busy = is_starved or (wanted >= limits.SERVICE_SHARE if is_idle else share >= limits.WORK_SHARE)
+        self.busy_since = busy_since if self._is_busy and not (is_idle or traffic) else now
+        if self.spins:
+            return
+        if self._is_busy or (written + traffic) / seconds >= (
+            limits.SERVICE_BYTES_PER_S if is_idle else limits.WORK_BYTES_PER_S
+        ):
             self.move(now, works=True)
+        elif is_idle:
+            if traffic and self.serves == marks.SERVER:
+                self.move(now, works=True)
         elif traffic or answered:
             self.move(now, works=is_own and (traffic > 0 or self._keeps_being_answered(now)))
         elif (share >= limits.OWN_SHARE or written > 0) and now - self._paused_at > seconds + limits.RETRY_GRACE_S:
@@ -224,146 +274,6 @@ class Thread:
         was_excused = last.kind == "gpu" or (last.timed and not is_recorded and not self.is_still)
         if was_excused and not call.timed and call.kind not in ("stopped", "gpu"):
             self.move(now)
-
-
-class Process:
-    def __init__(self, job: Job, sample: ProcessSample) -> None:
-        self.job, self.sample, self.pid = job, sample, sample.pid
-        self.threads: dict[int, Thread] = {}
-        self.children: list[Process] = []
-        self.pausing: list[Thread] = []
-        self.recording: Recording | None = None
-        self.finished_at = 0.0  # when its GPU, a thread, a timer or a child last got something done
-        self.is_launcher = False
-
-    @property
-    def main(self) -> Thread:
-        return self.threads.get(self.pid) or next(iter(self.threads.values()))
-
-    @property
-    def timers(self) -> tuple[Timer, ...]:
-        timers = self.recording.timers if self.recording else ()
-        return tuple(each for each in timers if each.kind != self.job.time_limit)
-
-    @property
-    def uses_gpu(self) -> bool:
-        return self.recording is not None and self.recording.gpu_ops is not None
-
-    @property
-    def streams(self) -> tuple[BusyStream, ...]:
-        return self.recording.streams if self.recording else ()
-
-    @property
-    def computed_at(self) -> float:
-        return max(thread.worked_at for thread in self.threads.values())
-
-    @property
-    def worked_at(self) -> float:
-        return max(self.finished_at, self.computed_at)
-
-    def subtree(self) -> list[Process]:
-        found = [self]
-        for process in found:
-            found += [child for child in process.children if child is not self]
-        return found
-
-    def add_threads(self, sample: ProcessSample, is_whole: bool, now: float) -> None:
-        present = {each.tid: self.threads.get(each.tid) or Thread(self, each, now) for each in sample.threads}
-        gone = [thread for tid, thread in self.threads.items() if tid not in present and is_whole]
-        has_reaped = sample.reaped_cpu - self.sample.reaped_cpu > limits.REAPED_CPU_S
-        if has_reaped or sample.gpu_changes != self.sample.gpu_changes or any(each.is_python for each in gone):
-            self.finished_at = now
-        self.sample, self.threads = sample, present if is_whole else self.threads | present
-
-
-class Job:
-    """What has to be remembered from one look to the next."""
-
-    def __init__(self, stall_after: float, time_limit: str) -> None:
-        self.time_limit = time_limit
-        self.stall_after, self.quiet_after = stall_after, stall_after * limits.QUIET_STALLS
-        self.processes: dict[int, Process] = {}
-        self.leads: list[Thread] = []  # the main threads whose standing still means that the job does
-        self.is_overdue = False  # a report may be due, and with it a stack dump
-        self.now = 0.0
-        self._steps = 0
-
-    @property
-    def members(self) -> list[Process]:
-        return [each for each in self.processes.values() if each.sample.role != "stranger" and not each.is_launcher]
-
-    def is_near(self, began: float, due: float, now: float) -> bool:
-        return now < due + limits.WAKING_S and due - began <= limits.PATIENCE_STALLS * self.stall_after
-
-    def thread(self, pid: int, tid: int) -> Thread | None:
-        return self.processes[pid].threads.get(tid) if pid in self.processes else None
-
-    def threads(self, processes: Iterable[Process]) -> Iterator[Thread]:
-        return (thread for process in processes for thread in process.threads.values())
-
-    def read(self, look: Look, graph: Graph) -> None:
-        before, self.now = self.now, look.now_ns / 1e9
-        self._find_processes(look)
-        for thread in self.threads(self.processes.values()):
-            thread.node, thread.pause = None, thread.pause if look.is_whole else None
-        for recording in (each for each in look.recordings if each.pid in self.processes):
-            process, turns = self.processes[recording.pid], {turn.thread: turn for turn in recording.turns}
-            has_finished_ops = process.recording and process.recording.gpu_ops != recording.gpu_ops
-            if has_finished_ops or any(before < timer.due <= self.now for timer in process.timers):
-                process.finished_at = self.now
-            process.recording = recording
-            for node in graph.find(data["id"] for data in recording.nodes if data["kind"] == "thread"):
-                if not node.gone and (found := process.threads.get(node.data["tid"])):
-                    found.read_journal(node, turns.get(node.id), self.now)
-            process.pausing = [each for each in process.threads.values() if each.pause and each.node]
-        for sample in look.processes:
-            for each in sample.threads:
-                self.processes[sample.pid].threads[each.tid].read_sample(each, look.sampled_at)
-        roots = [self.processes[pid] for pid in look.roots if pid in self.processes]
-        if look.is_whole:
-            self.leads = [lead.main for root in roots for lead in self._leads_from(root)]
-        else:
-            self.leads = [self.processes[each.pid].main for each in look.processes if each.threads]
-        if look.steps != self._steps and len(self.leads) == 1:
-            self.leads[0].move(self.now)
-        self._steps = look.steps
-
-    def _find_processes(self, look: Look) -> None:
-        known, self.processes = self.processes, {} if look.is_whole else self.processes
-        for sample in (each for each in look.processes if each.threads):
-            process = known.get(sample.pid)
-            if process is None or process.sample.start_ticks != sample.start_ticks:
-                process = Process(self, sample)
-            process.add_threads(sample, look.is_whole, look.sampled_at)
-            self.processes[sample.pid] = process
-        if look.is_whole:
-            for process in known.values():
-                process.children = []
-                if process.pid not in self.processes and (parent := self.processes.get(process.sample.parent)):
-                    parent.finished_at = self.now
-            for process in self.processes.values():
-                if parent := self.processes.get(process.sample.parent):
-                    parent.children.append(process)
-
-    def _leads_from(self, process: Process) -> list[Process]:
-        """A shell, mpiexec or torchrun waits for as long as the job runs, which is no news."""
-        launched = self.launched_by(process)
-        process.is_launcher = bool(launched) and (process.is_launcher or _only_launches(process))
-        return [lead for child in launched for lead in self._leads_from(child)] if process.is_launcher else [process]
-
-    def launched_by(self, process: Process) -> list[Process]:
-        """The children through which it runs other Python programs. Its own workers are not among them."""
-        programs = [child for child in process.children if child.sample.role in ("", "run")]
-        return [child for child in programs if any(each.sample.is_python for each in child.subtree())]
-
-
-def _only_launches(process: Process) -> bool:
-    main, sample = process.main, process.sample
-    if not sample.is_python or sample.role == "run":
-        return True
-    site = (main.node and main.node.site) or (main.sample.stack.site if main.sample.stack else None)
-    is_quiet = process.job.now - main.quiet_since >= process.job.quiet_after
-    return is_quiet and site is not None and (not site.is_users or site.file.rpartition("/")[0].endswith("/bin"))
 
 
 def _same_deadline(call: Call, other: Call) -> bool:

@@ -10,7 +10,8 @@ from hangsafe import _native
 from hangsafe._diagnosis.graph import Node
 
 from .agent_edges import can_be_cut, is_agents_wait
-from .progress import Process, Thread
+from .processes import Process
+from .progress import Thread
 from .scene import Scene
 
 

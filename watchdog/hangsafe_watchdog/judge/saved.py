@@ -49,12 +49,14 @@ def _size(look: Look) -> int:
 def packed(
     looks: list[Look], stall_after: float, kill_after: float, mask: Callable[[object], object]
 ) -> SavedFacts | None:
-    """None if they do not fit."""
+    """As many of the latest as fit, or None."""
     if not looks or sum(map(_size, looks)) > _MOST_ITEMS:
         return None
     plain = json.loads(json.dumps(looks, default=vars))
     data = base64.b64encode(zlib.compress(json.dumps(mask(plain), separators=(",", ":")).encode())).decode()
-    return SavedFacts(VERSION, stall_after, kill_after, data) if len(data) <= MAX_BYTES else None
+    if len(data) > MAX_BYTES:
+        return packed(looks[(len(looks) + 1) // 2 :], stall_after, kill_after, mask)
+    return SavedFacts(VERSION, stall_after, kill_after, data)
 
 
 def unpacked(saved: SavedFacts) -> list[Look]:

@@ -5,13 +5,18 @@ from __future__ import annotations
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from hangsafe._base import marks
 from hangsafe._diagnosis.facts import Look, Wanted
 from hangsafe._diagnosis.graph import Graph, Node
 from hangsafe._diagnosis.vocabulary import opening_label
 
-from .progress import Job, Process, Thread
+from .processes import Job, Process
+from .progress import Thread
+
+if TYPE_CHECKING:
+    from hangsafe._native import WaitData
 
 
 class Scene:
@@ -22,6 +27,7 @@ class Scene:
         self.recordings = {each.pid: each for each in look.recordings}
         self._by_role: dict[str, list[Node]] = defaultdict(list)
         self._threads: dict[tuple[int, int], Node] = {}
+        self._behind: dict[Node, list[Node]] | None = None
         self._scopes: dict[tuple[int, ...], tuple[float, str]] = {}
         for recording in look.recordings:
             if recording.overflowed:
@@ -33,6 +39,7 @@ class Scene:
                 self._by_role[node.mark[0]].append(node)
                 if node.kind == "thread" and not node.gone:
                     self._threads[node.pid, node.data["tid"]] = node
+        self.reached: dict[Node, Node | None] = {}  # by following the waits, each with the thread or task that did
         self.stuck: set[int] = set()  # the ids of the nodes that cannot finish, once the proofs are settled
         ops = (node for node in self.graph.nodes.values() if node.kind == "op")
         self.op_runners = {thread for op in ops for thread in self.graph.blockers(op)}
@@ -74,6 +81,10 @@ class Scene:
     def open_to(self, node: Node, processes: Iterable[Process]) -> None:
         """Any thread of these might end a wait for the node, so that is stalled only once they are all still."""
         scope = list(processes)
+        if any(span.role == marks.SERVICE for each in scope for span in each.spans) and (
+            self.job.pools or self.job.unseen_pool
+        ):
+            scope = self.job.members  # any of a pool's processes can send work to any other
         if (key := tuple(each.pid for each in scope)) not in self._scopes:
             self._scopes[key] = (
                 max(map(_stirred_at, scope), default=0.0),
@@ -84,6 +95,31 @@ class Scene:
         node.facts["is_open"] = True
         if why:
             self.excuse(node, why)
+
+    def held_up_by(self, thread: Node) -> list[Node]:
+        """The threads that wait for a lock or an import of its. One may be what it is waiting for in turn."""
+        if self._behind is None:
+            self._behind = defaultdict(list)
+            for waiter in (
+                each for each in self._threads.values() if each.wait and each.wait["kind"] in ("lock", "import")
+            ):
+                for holder in (each for lock in self.graph.blockers(waiter) for each in self.graph.blockers(lock)):
+                    self._behind[holder].append(waiter)
+        return self._behind[thread]
+
+    def leave_to_clients(self, node: Node) -> None:
+        """In a server, a wait that is no part of a request may be for the next one."""
+        process, waiter = self.job.processes.get(node.pid), node
+        while waiter and not waiter.facts.get("is_work"):
+            waiter = self.reached.get(waiter)  # type: ignore[assignment]
+        has_died = any("died" in each.facts for each in self.graph.blockers(node))
+        if process and process.has_clients and not waiter and not has_died:
+            node.data["expected_for"] = 1.0
+
+    def new_wait(self, kind: str, name: str, since: float, quiet_for: float = 0.0) -> WaitData:
+        """One that no journal has."""
+        times = {"since_ns": int(since * 1e9), "seconds": self.now - since, "quiet_for": quiet_for, "deadline_ns": None}
+        return {"serial": 0, "kind": kind, "name": name, "site": None, "raisable": False, **times}  # type: ignore[typeddict-item]
 
     def allow_for_timers(self, node: Node, since: float) -> None:
         """For a wait whose other end is known. A timer may yet end that, or interrupt the waiter."""
@@ -96,7 +132,9 @@ class Scene:
 
     def _pending(self, process: Process) -> str:
         """Why the process may be about to act by itself."""
-        if process.sample.has_timers:
+        if process.has_service and self.job.unseen_pool:
+            return f"Not all the workers of {self.job.unseen_pool} can be seen, and the others may be working."
+        if process.sample.has_timers and not process.is_helper:
             return "Native code has set a timer, which may end the wait."
         for timer in process.timers:
             if timer.repeats or self.job.is_near(timer.since, timer.due, self.now):
@@ -112,7 +150,11 @@ class Scene:
 
 def _stirred_at(process: Process) -> float:
     """Of a library's own threads only real work counts, since their housekeeping never stops."""
-    own = (each.moved_at for each in process.threads.values() if each.node and each.state != "housekeeper")
+    own = (
+        each.moved_at
+        for each in process.threads.values()
+        if each.node and each.state != "housekeeper" and not each.is_service
+    )
     return max(process.worked_at, max(own, default=0.0))
 
 

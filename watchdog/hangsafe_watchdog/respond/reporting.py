@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hangsafe._diagnosis import report as model
+from hangsafe._diagnosis.comparing import ranks_apart
 from hangsafe._diagnosis.describe import describe
 from hangsafe._diagnosis.facts import Look
 from hangsafe._diagnosis.hang import Hang
@@ -79,6 +80,9 @@ def complete(
 
     report = sighting(hang, job, journals)
     _add_ranks(hang, collector, dumps)
+    ranks = {node.pid: node.facts["member"].rank for node in hang.reached if node.pid and "member" in node.facts}
+    if not late and (apart := ranks_apart(dumps.stacks, ranks, in_libraries_only=True)):
+        report.summary += f" {apart}"
     report.threads = stacks.folded(dumps.stacks)
     report.notes += dumps.notes
     report.facts = saved.packed(looks, job.stall_after, job.settings.kill_after, Mask(job.variables))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 
 from hangsafe._diagnosis import report as model
+from hangsafe._diagnosis.comparing import ranks_apart, sat_still
 from hangsafe._diagnosis.describe import timestamp
 from hangsafe._diagnosis.facts import Look, Wanted
 from hangsafe._diagnosis.graph import Graph
@@ -23,6 +24,11 @@ from . import reporting
 from .environment import environment_of
 
 _ORDER = ["deadlock", "stalled", "slow"]
+_NOTHING_STUCK = "Nothing looks stuck."
+_UNRECORDED = (
+    " The job was not started under `hangsafe run`, so its locks, queues, requests and asyncio tasks are not recorded, "
+    "and one that is stuck looks like one that is idle."
+)
 
 
 def observe(job: Job, seconds: float, time_limit: str = "") -> tuple[Collector, Graph, Hang | None, list[Look]]:
@@ -42,14 +48,30 @@ def observe(job: Job, seconds: float, time_limit: str = "") -> tuple[Collector, 
 
 
 def diagnose(job: Job) -> model.Report:
-    began = time.monotonic()
+    began, first_stacks = time.monotonic(), stacks.collect([], job.processes(), []).stacks
     collector, graph, hang, looks = observe(job, job.stall_after * 1.5 + 1)
+    seconds = time.monotonic() - began
     if hang is None:
-        return masked_report(_nothing_stuck(job, collector.journals, graph, time.monotonic() - began), job.variables)
-    report = reporting.complete(hang, job, collector, False, (), looks)
-    if hang.verdict == "stalled":
-        report.notes.append(f"this rests on {duration(time.monotonic() - began)} of watching; --stall-after sets more.")
+        report = _nothing_stuck(job, collector.journals, graph, seconds)
+    else:
+        report = reporting.complete(hang, job, collector, False, (), looks)
+    if hang and hang.verdict == "stalled":
+        report.notes.append(f"this rests on {duration(seconds)} of watching; --stall-after sets more.")
+    if not any(each.has_agent for each in looks[-1].recordings) and report.verdict != "exited":
+        with reporting.quoting(job, collector.journals, job.process):
+            _add_what_stacks_say(report, first_stacks, looks[-1])
     return masked_report(report, job.variables)
+
+
+def _add_what_stacks_say(report: model.Report, before: list[model.Stack], look: Look) -> None:
+    after = [model.Stack([thread], stack.frames) for stack in report.threads for thread in stack.threads]
+    told = {link.site for link in report.chain}
+    report.chain += [link for link in sat_still(before, after) if link.site not in told]
+    if report.verdict in ("running", "slow"):
+        report.summary = report.summary.replace(_NOTHING_STUCK, "No hang can be seen from outside.") + _UNRECORDED
+        report.cause.hint = "read the lines at which threads sat still, and start the job under `hangsafe run`."
+    ranks = {each.pid: each.rank[0] for each in look.processes if each.rank and each.role != "worker"}
+    report.summary = f"{report.summary} {ranks_apart(after, ranks)}".rstrip()
 
 
 def diagnose_own(job: Job, seconds: float, time_limit: str) -> model.Report:
@@ -70,7 +92,7 @@ def _longest_wait(graph: Graph) -> str:
 
 def _nothing_stuck(job: Job, journals: Journals, graph: Graph, seconds: float) -> model.Report:
     now = job.process.now()
-    verdict, summary = "running", "Nothing looks stuck."
+    verdict, summary = "running", _NOTHING_STUCK
     if now is None:
         verdict, summary = "exited", "The process ended while it was being watched."
     elif now.state in "Tt":

@@ -14,6 +14,7 @@ from prometheus_client.utils import floatToGoString
 
 from hangsafe import _native
 
+from ..evidence.journals import age
 from ..evidence.launchers import LABELS, MAX_NAME
 from ..judge.job_watch import JobStatus, ProcessStatus
 from ..respond.incidents import LINGER_S, MAX_SERIES
@@ -115,6 +116,13 @@ def _process_metrics(jobs: list[JobStatus], processes: dict[tuple[str, str], Pro
     oldest = GaugeMetricFamily(
         "hangsafe_oldest_wait_seconds", "Age of the oldest wait that is going on, or 0.", labels=[*_PROCESS, "kind"]
     )
+    work = GaugeMetricFamily(
+        "hangsafe_oldest_work_seconds", "Age of the oldest open piece of work, or 0.", labels=_PROCESS
+    )
+    since_step = GaugeMetricFamily("hangsafe_seconds_since_step", "Time since the last step.", labels=_PROCESS)
+    longest_gap = GaugeMetricFamily(
+        "hangsafe_longest_step_gap_seconds", "Longest time between two steps so far.", labels=_PROCESS
+    )
     for labels in {(_label(job.name), str(job.pid)) for job in jobs if job.has_root and job.pid} - processes.keys():
         up.add_metric(labels, 1)
     for labels, process in processes.items():
@@ -126,9 +134,13 @@ def _process_metrics(jobs: list[JobStatus], processes: dict[tuple[str, str], Pro
             stopped.add_metric(labels, process.state == "stopped")
             pending.add_metric(labels, status["pending_ops"])
             steps.add_metric(labels, status["steps"])
+            work.add_metric(labels, age(status, "oldest_work_ns"))
+        if status["alive"] and status["last_step_ns"]:
+            since_step.add_metric(labels, age(status, "last_step_ns"))
+            longest_gap.add_metric(labels, status["longest_step_gap_ns"] / 1e9)
         for kind, original in _kinds(process).items():
             oldest.add_metric([*labels, kind], status["oldest_waits"].get(original, 0.0))
-    return up, stopped, pending, steps, oldest
+    return up, stopped, pending, steps, oldest, work, since_step, longest_gap
 
 
 def _incident_metrics(jobs: list[JobStatus], watcher: Watcher) -> Iterable[Metric]:

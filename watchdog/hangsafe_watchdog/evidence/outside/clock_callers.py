@@ -1,4 +1,4 @@
-"""Finds the library that a thread polls the clock for, where py-spy's unwinder cannot.
+"""Finds the library that a thread is blocked in, or polls the clock for, from the addresses on its stack.
 
 If reading the clock takes a system call, a pause nearly always finds such a thread in the vDSO, from which py-spy loses
 the caller. But /proc gives a paused thread's stack pointer, and the caller's address lies just above that.
@@ -18,6 +18,27 @@ _POLL_S = 0.002
 _WORDS = 32  # cover the frames of the vDSO and of libc
 _LIBC_WORDS = 4  # at most, in the frame of its clock_gettime
 _LIBC = ("libc.so", "libc-")
+
+_BLOCKED_WORDS = 192
+_SYSTEM = (*_LIBC, "libpthread", "libstdc++", "libgcc", "ld-", "[vdso]")
+
+
+def blocked_library(pid: int, tid: int) -> str:
+    """Such as "libgomp (torch)". Empty if the interpreter itself waits."""
+    fields = procfs.read(pid, f"task/{tid}/syscall").split()
+    if len(fields) < 3:
+        return ""
+    code = [each for each in procfs.mappings(pid) if "x" in each.permissions and each.path]
+    for word in int(fields[-1], 16), *(memory.unpack(pid, int(fields[-2], 16), f"{_BLOCKED_WORDS}Q") or ()):
+        path = next((each.path for each in code if 0 <= word - each.start < each.size), "")
+        name = os.path.basename(path)
+        if name.startswith(("python", "libpython")):
+            return ""
+        if path and not name.startswith(_SYSTEM):
+            package = path.partition("-packages/")[2].partition("/")[0].removesuffix(".libs").strip("_")
+            library = name.partition(".")[0].partition("-")[0]
+            return f"{library} ({package})" if package and library.startswith("lib") else package or library
+    return ""
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ from hangsafe._diagnosis.facts import End, ThreadId
 
 from .. import procfs
 from . import files, memory
+from .clock_callers import blocked_library
 from .processes import Observed
 from .sockets import Socket
 from .threads import Thread
@@ -42,7 +43,8 @@ class Ends:
             case "child":
                 return self._children(call.number)
             case "futex":
-                return self._mutex(call.number)
+                library = blocked_library(self._pid, self._thread.tid)
+                return [replace(end, library=library) for end in self._mutex(call.number) or [End("futex", "")]]
             case "sleep":  # a main thread may only be keeping a server's thread alive
                 return self._listeners()
         return []

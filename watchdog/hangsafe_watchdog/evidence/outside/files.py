@@ -6,6 +6,7 @@ import os
 import re
 import stat
 from collections.abc import Callable, Iterable
+from functools import cached_property
 
 from .. import procfs
 from .sockets import Socket, sockets_seen_by
@@ -33,7 +34,9 @@ def owner(pid: int) -> int | None:
 class OpenFiles:
     """One moment's view. Each table is read when it is first needed."""
 
-    def __init__(self) -> None:
+    def __init__(self, helpers: Iterable[int] = ()) -> None:
+        """What goes to and from the `helpers`, which a framework runs for itself, is not counted as traffic."""
+        self._helpers = helpers
         self._links: dict[int, dict[int, str]] = {}
         self._sockets: dict[str, dict[int, Socket]] = {}
 
@@ -41,6 +44,10 @@ class OpenFiles:
         if pid not in self._links:
             self._links[pid] = {fd: procfs.link(pid, f"fd/{fd}") for fd in numbers_in(f"/proc/{pid}/fd")}
         return self._links[pid]
+
+    @cached_property
+    def _helpers_links(self) -> set[str]:
+        return {link for pid in self._helpers for link in self.links(pid).values()}
 
     def sockets(self, pid: int) -> dict[int, Socket]:
         namespace = procfs.link(pid, "ns/net")
@@ -56,7 +63,12 @@ class OpenFiles:
         found = {}
         for fd, writes in descriptors:
             link = procfs.link(pid, f"fd/{fd}")
-            if (end := self.socket(pid, link)) and end.protocol == "tcp" and not end.listening:
+            if (
+                (end := self.socket(pid, link))
+                and end.protocol == "tcp"
+                and not end.listening
+                and f"socket:[{end.peer}]" not in self._helpers_links
+            ):
                 # A slow reader empties its own buffer long before the writer is let on.
                 peer = self.sockets(pid).get(end.peer) if writes else None
                 found[link] = (end.transferred, end.queued + (peer.queued if peer else ""))

@@ -1,4 +1,4 @@
-"""Finds the source of a site that names no file: native frames, or a function that cloudpickle has sent to a worker."""
+"""Finds the source of a site that names no file: native frames, a notebook's cell, or a pickled function."""
 
 from __future__ import annotations
 
@@ -25,16 +25,16 @@ def located(pid: int, place: Place) -> Place:
     file, line, function = place
     if file.startswith(NATIVE):  # a root watcher must not read a file on another user's word
         return source_line(file) if owner(pid) in (0, os.geteuid()) else ("<unknown>", 0, "<unknown>")
+    if "/ipykernel_" in file and (cell := procfs.link(pid, f"root{file}")):
+        return os.path.join(os.path.dirname(file), os.path.basename(cell)), line, function
     worker = procfs.Process.find(pid) if file == _PICKLED else None
     if worker is None:
         return place
     words = procfs.read(worker.parent, "cmdline").split("\0")
     paths = (os.path.join(procfs.link(worker.parent, "cwd"), word) for word in words if word.endswith(".py"))
-    return (
-        next((path for path in paths if (function.split(".")[-1], line) in _function_lines(pid, path)), file),
-        line,
-        function,
-    )
+    name = function.split(".")[-1]
+    wanted = ("" if name.startswith("<") else name, line)  # a comprehension is known by its line alone
+    return next((path for path in paths if wanted in _function_lines(pid, path)), file), line, function
 
 
 @functools.lru_cache(maxsize=16)
@@ -50,7 +50,7 @@ def _function_lines(pid: int, path: str) -> set[tuple[str, int]]:
         return set()
     functions = [each for each in nodes if isinstance(each, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda)]
     lines = ((each, range(each.lineno, (each.end_lineno or 0) + 1)) for each in functions)
-    return {(getattr(each, "name", "<lambda>"), line) for each, span in lines for line in span}
+    return {(name, line) for each, span in lines for line in span for name in (getattr(each, "name", ""), "")}
 
 
 def locate_all(pid: int, nodes: list[NodeData]) -> None:

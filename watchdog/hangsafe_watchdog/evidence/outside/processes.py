@@ -18,7 +18,7 @@ from .files import OpenFiles, numbers_in
 from .pickled_code import located
 from .threads import Thread
 
-_MULTIPROCESSING_SERVICE = re.compile(r"from multiprocessing\.(resource_tracker|forkserver) import")
+_MULTIPROCESSING_SERVICE = re.compile(r"from multiprocess(ing)?\.(resource_tracker|forkserver) import")
 _IS_PYTHON = re.compile(r"python[\d.]*[dt]*( \(deleted\))?")
 _DUMP_S = 4.0
 _INNERMOST_FRAMES = 6
@@ -142,12 +142,14 @@ def _role_of(command: list[str], parents: list[str], is_python: bool) -> str:
     # A fork server's children keep its command line.
     if _MULTIPROCESSING_SERVICE.search(text) and command != parents:
         return "service"
-    return "worker" if "from multiprocessing." in text or (is_python and command == parents) else ""
+    return "worker" if "from multiprocess" in text or (is_python and command == parents) else ""
 
 
 def _own_frames(frames: list[Site]) -> list[Site]:
     """A forked child still has, further out, the frames of the parent that started it."""
     for depth, frame in enumerate(frames):
-        if frame.function.endswith("_bootstrap") and frame.file.endswith("multiprocessing/process.py"):
+        if frame.function.endswith("_bootstrap") and frame.file.endswith(
+            ("multiprocessing/process.py", "multiprocess/process.py")
+        ):
             return frames[: depth + 1]
     return frames

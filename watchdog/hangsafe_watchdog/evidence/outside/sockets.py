@@ -6,7 +6,7 @@ import contextlib
 import ipaddress
 import socket
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from .. import procfs
@@ -61,6 +61,19 @@ def sockets_seen_by(pid: int) -> dict[int, Socket]:
         (peer,) = struct.unpack("I", attributes.get(_UNIX_DIAG_PEER, bytes(4)))
         found[inode] = Socket("unix", state, local=name, peer=peer)
     return found
+
+
+def unheard_among(addresses: Iterable[str], sockets: Iterable[Socket]) -> tuple[str, ...]:
+    """Those of the HOST:PORTs that are on this host, where nothing listens on that port."""
+    known = [each for each in sockets if each.protocol == "tcp"]
+    ports = {each.local.rpartition(":")[2] for each in known if each.listening}
+    hosts = {"localhost", "0.0.0.0", "::1", socket.gethostname(), *(each.local.rpartition(":")[0] for each in known)}
+    places = ((address, *address.rpartition(":")[::2]) for address in addresses)
+    return tuple(
+        address
+        for address, host, port in places
+        if (host.strip("[]") in hosts or host.startswith("127.")) and port.isdecimal() and port not in ports
+    )
 
 
 def _address(text: str) -> str:

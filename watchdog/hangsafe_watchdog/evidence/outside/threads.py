@@ -33,13 +33,13 @@ class Thread:
 
     def read(self, now: float, files: OpenFiles) -> None:
         """One small file, unless the thread has run."""
-        before, (cpu, turns) = self.sample, self._usage()
+        before, (cpu, queued, turns) = self.sample, self._usage()
         if (cpu, turns) != (before.cpu, before.turns) or before.call.kind in ("running", "disk", "stopped"):
             call, self.ran_at = call_of(self.pid, self.tid) or before.call, now
             sleeps = self._sleeps() if call.kind == "running" else 0
             written = sum(map(int, _BYTES.findall(self._read("io"))))
             name = self._read("comm").strip()
-            self.sample = ThreadSample(self.tid, name, call, cpu, turns, sleeps, written, before.traffic)
+            self.sample = ThreadSample(self.tid, name, call, cpu, turns, sleeps, written, before.traffic, queued=queued)
         if self.call.kind in ("io", "poll"):
             earlier, self._connections = self._connections, files.traffic(self.pid, self.call.descriptors)
             pairs = ((earlier.get(link, after), after) for link, after in self._connections.items())
@@ -49,12 +49,12 @@ class Thread:
     def _read(self, name: str) -> str:
         return procfs.read(self.pid, f"task/{self.tid}/{name}")
 
-    def _usage(self) -> tuple[float, int]:
+    def _usage(self) -> tuple[float, float, int]:
         fields = self._read("schedstat").split()
         if len(fields) == 3 and fields[0] != "0":
-            return int(fields[0]) / 1e9, int(fields[2])
+            return int(fields[0]) / 1e9, int(fields[1]) / 1e9, int(fields[2])
         fields = self._read("stat").rpartition(")")[2].split()  # the kernel keeps no scheduler statistics
-        return sum(map(int, fields[11:13])) * _TICK_S, self._sleeps()
+        return sum(map(int, fields[11:13])) * _TICK_S, 0.0, self._sleeps()
 
     def _sleeps(self) -> int:
         switches = _SWITCHES.search(self._read("status"))

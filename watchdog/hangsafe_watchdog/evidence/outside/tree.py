@@ -20,9 +20,9 @@ class Tree:
         self._known: dict[int, Observed] = {}
         self._strangers: tuple[float, OpenFiles, list[int]] | None = None
 
-    def read(self, processes: Iterable[Process], now: float) -> None:
+    def read(self, processes: Iterable[Process], helpers: list[int], now: float) -> None:
         """`processes` has parents before their children."""
-        self.files, self.members, watchers = OpenFiles(), {}, set()
+        self.files, self.members, watchers = OpenFiles(helpers), {}, set()
         for process in list(processes)[:_MAX_PROCESSES]:
             if process.parent in watchers:
                 watchers.add(process.pid)

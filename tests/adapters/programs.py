@@ -1,0 +1,163 @@
+"""For each library: a program that is healthy for a while, prints "healthy", and then hangs at `# blamed`."""
+
+# Its sleep is in an orphan, so that it excuses nothing.
+CLIENT = """
+import os, socket, sys
+with socket.create_server(("127.0.0.1", 0)) as probe:
+    port = probe.getsockname()[1]
+get = f"{sys.executable} -S -c 'import sys, urllib.request as u; u.urlopen(sys.argv[1]).read()' http://127.0.0.1:{port}"
+if __name__ == "__main__":
+    os.system(f"(until {get}/ok 2>/dev/null; do sleep 0.5; done; sleep 5; echo healthy; {get}/stuck) &")
+"""
+WSGI = f"""{CLIENT}
+import queue
+
+def app(environ, start_response):
+    if environ["PATH_INFO"] == "/stuck":
+        queue.Queue().get()  # blamed
+    start_response("200 OK", [("Content-Length", "0")])
+    return []
+"""
+ASGI = f"""{CLIENT}
+import asyncio
+lock = asyncio.Lock()
+
+async def app(scope, receive, send):
+    assert scope["type"] == "http"
+    async with lock:
+        if scope["path"] == "/stuck":
+            await lock.acquire()  # blamed
+    await send({{"type": "http.response.start", "status": 200}})
+    await send({{"type": "http.response.body"}})
+"""
+GUNICORN = """
+if __name__ == "__main__":
+    options = [f"--bind=127.0.0.1:{{port}}", "--no-control-socket", *{}]
+    os.execv(sys.executable, [sys.executable, "-m", "gunicorn", *options, "job:app"])
+"""
+UVICORN = """
+import uvicorn
+uvicorn.run(app, host="127.0.0.1", port=port, lifespan="off", loop={!r})
+"""
+RAY = """
+import os, queue, time
+os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+import ray
+ray.init(num_cpus=2, include_dashboard=False, _node_ip_address="127.0.0.1", object_store_memory=100_000_000)
+"""
+DASK = """
+import queue, time
+from distributed import Client, Lock
+
+def relock():
+    with Lock("index"):
+        Lock("index").acquire(){}
+
+if __name__ == "__main__":
+    client = Client(n_workers=1, threads_per_worker=1, host="127.0.0.1", dashboard_address=None)
+    client.submit(time.sleep, 5).result()
+    print("healthy")
+    {}
+"""
+
+# With the cause, and words that the summary must have.
+PROGRAMS = {
+    "gunicorn": (WSGI + GUNICORN.format([]), "never-signalled", 'Request "GET /stuck"'),
+    "gunicorn with threads": (WSGI + GUNICORN.format(["--threads=2"]), "never-signalled", 'Request "GET /stuck"'),
+    "gunicorn with ASGI": (ASGI + GUNICORN.format(["--worker-class=asgi"]), "lock-cycle", 'Request "GET /stuck"'),
+    "uvicorn": (ASGI + UVICORN.format("asyncio"), "lock-cycle", 'Request "GET /stuck"'),
+    "uvicorn with uvloop": (ASGI + UVICORN.format("uvloop"), "lock-cycle", 'Request "GET /stuck"'),
+    "Ray's actors": (
+        RAY
+        + """
+@ray.remote
+class Learner:
+    def serve(self):
+        queue.Queue().get()
+
+    def train(self, me):
+        return ray.get(me.train.remote(me))  # blamed
+
+idle, learner = Learner.remote(), Learner.remote()
+idle.serve.remote()
+ray.get(ray.remote(lambda: time.sleep(5)).remote())
+print("healthy")
+ray.get(learner.train.remote(learner))
+""",
+        "wait-cycle",
+        "one call at a time",
+    ),
+    "Ray's scheduler": (
+        RAY + 'print("healthy")\nray.get(ray.remote(num_gpus=1)(lambda: 1).remote())  # blamed',
+        "task-unscheduled",
+        "needs 1 GPU",
+    ),
+    "Ray Train": (
+        RAY
+        + """
+from ray.train import RunConfig, ScalingConfig
+from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
+def train():
+    time.sleep(5)
+    print("healthy", file=open(folder + "/stdout", "a"))
+    queue.Queue().get()  # blamed
+
+folder = os.getcwd()
+DataParallelTrainer(train, scaling_config=ScalingConfig(num_workers=1), run_config=RunConfig(storage_path=folder)).fit()
+""",
+        "never-signalled",
+        "Ray Train's function",
+    ),
+    "Dask's locks": (DASK.format("  # blamed", "client.submit(relock).result()"), "lock-cycle", 'Dask lock "index"'),
+    "Dask's scheduler": (
+        DASK.format("", 'client.submit(int, resources={"GPU": 1}).result()  # blamed'),
+        "task-unscheduled",
+        "GPU",
+    ),
+    "multiprocess": (
+        """
+        import os, time, multiprocess
+
+        def work(seconds):
+            time.sleep(seconds) if seconds else os.kill(os.getpid(), 9)
+
+        with multiprocess.Pool(1) as pool:
+            pool.map(work, [5])
+            print("healthy")
+            pool.map(work, [0])  # blamed
+        """,
+        "worker-died",
+        "SIGKILL",
+    ),
+    "JAX": (
+        """
+        import os, queue, socket, subprocess, sys, time
+        if len(sys.argv) == 1:
+            with socket.create_server(("127.0.0.1", 0)) as probe:
+                address = f"127.0.0.1:{probe.getsockname()[1]}"
+            ranks = " & ".join(f"{sys.executable} {__file__} {address} {rank}" for rank in range(2))
+            os.execvp("sh", ["sh", "-c", f"{ranks}; wait"])
+        import jax
+        from jax.experimental import multihost_utils
+        address, rank = sys.argv[1], int(sys.argv[2])
+        on_loopback = {"cluster_detection_method": "deactivate", "coordinator_bind_address": address}
+        jax.distributed.initialize(address, 2, rank, **on_loopback)
+        jax.devices()
+        time.sleep(5 * rank)
+        multihost_utils.sync_global_devices("saved")
+        if rank == 1:
+            print("healthy")
+            queue.Queue().get()  # blamed
+        multihost_utils.sync_global_devices("evaluated")
+        """,
+        "rank-stuck",
+        "Rank 1 has not got there",
+    ),
+}
+
+NOTEBOOK = """
+import nbclient, nbformat
+cells = ["import queue, time; time.sleep(5)", "jobs = queue.Queue()\\njobs.get()"]
+nbclient.execute(nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells]))
+"""
