@@ -49,3 +49,24 @@ def test_the_time_in_a_sleep_does_not_count_against_the_next_wait():
 
 def test_a_call_that_cannot_be_seen_is_never_stalled():
     assert verdicts(first=Call("unknown")) == ["slow"]
+
+
+def verdicts_beside(timeout, kind="futex", spacing=1.0):
+    """Each verdict that a waiting thread gets, beside a library's thread that makes one timed call after another."""
+    looks = []
+    for now in (100 + step * spacing for step in range(45)):
+        turns = int((now - 100) / timeout)
+        library = ThreadSample(2, "job", Call(kind, timeout=timeout), turns * 20e-6, turns, turns, ends=())
+        threads = ThreadSample(1, "job", WAITING, 0.0, 0, 0, ends=()), library
+        looks.append(Look(int(now * 1e9), now, now, (1,), (ProcessSample(1, 0, "job", threads, is_python=True),)))
+    return [each["verdict"] for judged in judge_again(looks, STALL_AFTER, STALL_AFTER) for each in judged.findings]
+
+
+@pytest.mark.parametrize("spacing", [0.9, 1.0, 1.1])
+def test_a_timeout_that_expires_is_no_answer(spacing):
+    assert set(verdicts_beside(3.25, spacing=spacing)) == {"stalled"}
+
+
+@pytest.mark.parametrize(("seconds", "verdict"), [(48, "slow"), (90, "stalled")])
+def test_only_a_short_sleep_of_a_librarys_thread_is_waited_out(seconds, verdict):
+    assert set(verdicts_beside(seconds, "sleep")) == {verdict}

@@ -267,7 +267,8 @@ class Thread:
             return
         self.call = call
         # A stack dump interrupts a relative sleep, and the kernel then resumes it.
-        is_same_try = _same_deadline(call, last) or (call == last and now < self._try_began_after + (last.timeout or 0))
+        began = self._try_began if self.has_rested else self._try_began_after
+        is_same_try = _same_deadline(call, last) or (call == last and now < began + (last.timeout or 0))
         if call.timed and not is_same_try:
             self.tries, self._try_began, self._try_began_after = self.tries + 1, now, since
         is_recorded = self.pause or (self.node and self.node.wait)
