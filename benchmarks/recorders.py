@@ -7,7 +7,6 @@ the host bounds, so the loop of tiny ops is run in several pairs of them.
 
 from __future__ import annotations
 
-import math
 import os
 import statistics
 import subprocess
@@ -23,8 +22,8 @@ def resnet50(torch: Any) -> Step:
     import torchvision
 
     model = torchvision.models.resnet50().cuda().to(memory_format=torch.channels_last)
-    images = torch.randn(128, 3, 224, 224, device="cuda").to(memory_format=torch.channels_last)
-    labels = torch.randint(1000, (128,), device="cuda")
+    images = torch.randn(256, 3, 224, 224, device="cuda").to(memory_format=torch.channels_last)
+    labels = torch.randint(1000, (256,), device="cuda")
     optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
     return _training(torch, optimizer, lambda: torch.nn.functional.cross_entropy(model(images), labels))
 
@@ -32,8 +31,10 @@ def resnet50(torch: Any) -> Step:
 def gpt2(torch: Any) -> Step:
     import transformers
 
-    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(use_cache=False)).cuda()
-    tokens, compiled = torch.randint(50257, (16, 1024), device="cuda"), torch.compile(model)
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=50304, use_cache=False)).cuda()
+    # These choose kernels by timing them, so two workers could get different ones.
+    untuned = dict.fromkeys(["triton.autotune_pointwise", "shape_padding", "dynamic_scale_rblock"], False)
+    tokens, compiled = torch.randint(50257, (16, 1024), device="cuda"), torch.compile(model, options=untuned)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
     return _training(torch, optimizer, lambda: compiled(tokens, labels=tokens).loss)
 
@@ -42,7 +43,7 @@ def tiny(torch: Any) -> Step:
     x = torch.zeros(16, device="cuda")
 
     def step() -> Any:
-        for _ in range(5000):
+        for _ in range(2000):
             x.add_(1)
         return x
 
@@ -62,7 +63,7 @@ def _training(torch: Any, optimizer: Any, loss_of: Step) -> Step:
 
 
 # The function, the pairs of workers, the turns that each takes, and the steps in a turn.
-WORKLOADS = {"tiny": (tiny, 4, 8, 10), "resnet50": (resnet50, 1, 16, 10), "gpt2": (gpt2, 1, 16, 6)}
+WORKLOADS = {"tiny": (tiny, 8, 12, 5), "resnet50": (resnet50, 1, 16, 6), "gpt2": (gpt2, 1, 16, 6)}
 
 
 def work(name: str) -> None:
@@ -83,7 +84,10 @@ def work(name: str) -> None:
         torch.cuda.synchronize()
         return (time.perf_counter() - started) / steps
 
-    turn(), turn(), turn()
+    for _ in range(5):
+        turn()
+    torch.cuda.empty_cache()  # for the workers that are still starting
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})  # cores differ in speed, so every worker gets the same
     assert _native.records_nccl() == (os.environ["HANGSAFE_RECORD_CUDA"] == "1")
     print("ready", flush=True)
     for _ in sys.stdin:
@@ -104,18 +108,17 @@ def take_turn(worker: Any) -> float:
 
 
 def compare(name: str, pairs: list[dict[bool, Any]]) -> None:
-    ratios, plain = [], []
+    ratios: list[list[float]] = [[] for _ in pairs]
+    plain = []
     for turn in range(WORKLOADS[name][2]):
-        for pair in pairs:
+        for pair, own in zip(pairs, ratios, strict=True):
             seconds = {on: take_turn(pair[on]) for on in ((True, False) if turn % 2 else (False, True))}
-            ratios.append(seconds[True] / seconds[False] - 1)
+            own.append(seconds[True] / seconds[False] - 1)
             plain.append(seconds[False])
-    ratios.sort()
-    middle, margin = len(ratios) // 2, round(0.98 * math.sqrt(len(ratios)))  # in ranks, by the sign test
-    interval = f"95% interval {ratios[middle - margin]:+.2%} to {ratios[middle + margin]:+.2%}"
-    print(
-        f"{name}: {statistics.median(ratios):+.2%} of {statistics.median(plain) * 1e3:.1f} ms ({interval})", flush=True
-    )
+    samples, unit = (list(map(statistics.median, ratios)), "pairs") if len(pairs) > 1 else (ratios[0], "turns")
+    low, median, high = statistics.quantiles(samples)
+    spread = f"quartiles of {len(samples)} {unit}: {low:+.2%} and {high:+.2%}"
+    print(f"{name}: {median:+.2%} of {statistics.median(plain) * 1e3:.1f} ms ({spread})", flush=True)
 
 
 def main(names: list[str]) -> None:
@@ -129,6 +132,8 @@ def main(names: list[str]) -> None:
                 sys.exit("a worker failed")
         for name, pairs in workers.items():
             compare(name, pairs)
+            for worker in (worker for pair in pairs for worker in pair.values()):
+                worker.communicate()
     finally:
         for worker in everyone:
             worker.terminate()

@@ -34,6 +34,7 @@ enum class Role : uint8_t {
   sync_context,  // `at` is the context, if it is not the current one.
   may_block,     // It waits for every stream, or may.
   get_function,
+  load_kernel,  // The first call about the kernel at `at` may load its module.
   unload,
   destroy_context,
   release_device,
@@ -96,6 +97,7 @@ struct EntryPoints {
   TWO(cuStreamAddCallback, cuStreamAddCallback, 7000, stream_callback, 0, "kernel launch", _ptsz) \
   TWO(cuStreamWaitValue32_v2, cuStreamWaitValue32, 11070, wait_for_value, 0, "kernel launch", _ptsz) \
   TWO(cuStreamWaitValue64_v2, cuStreamWaitValue64, 11070, wait_for_value, 0, "kernel launch", _ptsz) \
+  TWO(cuStreamBatchMemOp_v2, cuStreamBatchMemOp, 11070, wait_for_value, 0, "kernel launch", _ptsz) \
   TWO(cuStreamWaitEvent, cuStreamWaitEvent, 7000, wait_for_event, 0, "kernel launch", _ptsz) \
   TWO(cuEventRecord, cuEventRecord, 7000, record_event, 1, "kernel launch", _ptsz) \
   TWO(cuEventRecordWithFlags, cuEventRecordWithFlags, 11010, record_event, 1, "kernel launch", _ptsz) \
@@ -107,6 +109,7 @@ struct EntryPoints {
   TWO(cuMemcpy2D_v2, cuMemcpy2D, 7000, copy, kNone, "cudaMemcpy2D", _ptds) \
   TWO(cuMemcpy2DUnaligned_v2, cuMemcpy2DUnaligned, 7000, copy, kNone, "cudaMemcpy2D", _ptds) \
   TWO(cuMemcpy3D_v2, cuMemcpy3D, 7000, copy, kNone, "cudaMemcpy3D", _ptds) \
+  TWO(cuMemcpy3DPeer, cuMemcpy3DPeer, 7000, copy, kNone, "cudaMemcpy3DPeer", _ptds) \
   TWO(cuMemcpyAsync, cuMemcpyAsync, 7000, copy, 3, "cudaMemcpyAsync", _ptsz) \
   TWO(cuMemcpyHtoDAsync_v2, cuMemcpyHtoDAsync, 7000, copy, 3, "cudaMemcpyAsync", _ptsz) \
   TWO(cuMemcpyDtoHAsync_v2, cuMemcpyDtoHAsync, 7000, copy, 3, "cudaMemcpyAsync", _ptsz) \
@@ -114,9 +117,15 @@ struct EntryPoints {
   TWO(cuMemcpyPeerAsync, cuMemcpyPeerAsync, 7000, copy, 5, "cudaMemcpyPeerAsync", _ptsz) \
   TWO(cuMemcpy2DAsync_v2, cuMemcpy2DAsync, 7000, copy, 1, "cudaMemcpy2DAsync", _ptsz) \
   TWO(cuMemcpy3DAsync_v2, cuMemcpy3DAsync, 7000, copy, 1, "cudaMemcpy3DAsync", _ptsz) \
+  TWO(cuMemcpy3DPeerAsync, cuMemcpy3DPeerAsync, 7000, copy, 1, "cudaMemcpy3DPeerAsync", _ptsz) \
   TWO(cuMemsetD8_v2, cuMemsetD8, 7000, copy, kNone, "cudaMemset", _ptds) \
+  TWO(cuMemsetD16_v2, cuMemsetD16, 7000, copy, kNone, "cudaMemset", _ptds) \
+  TWO(cuMemsetD32_v2, cuMemsetD32, 7000, copy, kNone, "cudaMemset", _ptds) \
+  TWO(cuMemsetD2D8_v2, cuMemsetD2D8, 7000, copy, kNone, "cudaMemset", _ptds) \
   TWO(cuMemsetD8Async, cuMemsetD8Async, 7000, copy, 3, "cudaMemsetAsync", _ptsz) \
+  TWO(cuMemsetD16Async, cuMemsetD16Async, 7000, copy, 3, "cudaMemsetAsync", _ptsz) \
   TWO(cuMemsetD32Async, cuMemsetD32Async, 7000, copy, 3, "cudaMemsetAsync", _ptsz) \
+  TWO(cuMemsetD2D8Async, cuMemsetD2D8Async, 7000, copy, 5, "cudaMemsetAsync", _ptsz) \
   TWO(cuStreamSynchronize, cuStreamSynchronize, 7000, sync_stream, 0, "cudaStreamSynchronize", _ptsz) \
   TWO(cuStreamQuery, cuStreamQuery, 7000, query_stream, 0, "", _ptsz) \
   TWO(cuStreamBeginCapture_v2, cuStreamBeginCapture, 10010, begin_capture, 0, "", _ptsz) \
@@ -131,10 +140,17 @@ struct EntryPoints {
   ONE(cuCtxSynchronize, cuCtxSynchronize, 2000, sync_context, kNone, "cudaDeviceSynchronize") \
   ONE(cuMemFree_v2, cuMemFree, 3020, may_block, kNone, "cudaFree") \
   ONE(cuMemFreeHost, cuMemFreeHost, 2000, may_block, kNone, "cudaFreeHost") \
+  ONE(cuMemUnmap, cuMemUnmap, 10020, may_block, kNone, "cudaFree") \
+  ONE(cuArrayDestroy, cuArrayDestroy, 2000, may_block, kNone, "cudaFreeArray") \
+  ONE(cuIpcCloseMemHandle, cuIpcCloseMemHandle, 4010, may_block, kNone, "cudaIpcCloseMemHandle") \
   ONE(cuMemHostUnregister, cuMemHostUnregister, 4000, may_block, kNone, "cudaHostUnregister") \
   ONE(cuMemAlloc_v2, cuMemAlloc, 3020, may_block, kNone, "cudaMalloc") \
+  ONE(cuMemAllocPitch_v2, cuMemAllocPitch, 3020, may_block, kNone, "cudaMallocPitch") \
+  ONE(cuMemAllocManaged, cuMemAllocManaged, 6000, may_block, kNone, "cudaMallocManaged") \
+  ONE(cuMemAllocHost_v2, cuMemAllocHost, 3020, may_block, kNone, "cudaMallocHost") \
   ONE(cuMemHostAlloc, cuMemHostAlloc, 2020, may_block, kNone, "cudaHostAlloc") \
   ONE(cuMemHostRegister_v2, cuMemHostRegister, 6050, may_block, kNone, "cudaHostRegister") \
+  ONE(cuCtxSetLimit, cuCtxSetLimit, 3010, may_block, kNone, "cudaDeviceSetLimit") \
   ONE(cuModuleLoad, cuModuleLoad, 2000, may_block, kNone, "module load") \
   ONE(cuModuleLoadData, cuModuleLoadData, 2000, may_block, kNone, "module load") \
   ONE(cuModuleLoadDataEx, cuModuleLoadDataEx, 2010, may_block, kNone, "module load") \
@@ -142,8 +158,21 @@ struct EntryPoints {
   ONE(cuLibraryLoadData, cuLibraryLoadData, 12000, may_block, kNone, "module load") \
   ONE(cuLibraryLoadFromFile, cuLibraryLoadFromFile, 12000, may_block, kNone, "module load") \
   ONE(cuLibraryGetModule, cuLibraryGetModule, 12000, may_block, kNone, "module load") \
+  ONE(cuLibraryGetKernel, cuLibraryGetKernel, 12000, may_block, kNone, "module load") \
+  ONE(cuLibraryGetGlobal, cuLibraryGetGlobal, 12000, may_block, kNone, "module load") \
+  ONE(cuModuleGetGlobal_v2, cuModuleGetGlobal, 3020, may_block, kNone, "module load") \
   ONE(cuModuleGetFunction, cuModuleGetFunction, 2000, get_function, kNone, "module load") \
   ONE(cuKernelGetFunction, cuKernelGetFunction, 12000, get_function, kNone, "module load") \
+  ONE(cuFuncGetAttribute, cuFuncGetAttribute, 2020, load_kernel, 2, "module load") \
+  ONE(cuFuncSetAttribute, cuFuncSetAttribute, 9000, load_kernel, 0, "module load") \
+  ONE(cuFuncSetCacheConfig, cuFuncSetCacheConfig, 3000, load_kernel, 0, "module load") \
+  ONE(cuKernelGetAttribute, cuKernelGetAttribute, 12000, load_kernel, 2, "module load") \
+  ONE(cuKernelSetAttribute, cuKernelSetAttribute, 12000, load_kernel, 2, "module load") \
+  ONE(cuOccupancyMaxActiveClusters, cuOccupancyMaxActiveClusters, 11070, load_kernel, 1, "module load") \
+  ONE(cuOccupancyMaxActiveBlocksPerMultiprocessor, cuOccupancyMaxActiveBlocksPerMultiprocessor, \
+      6050, load_kernel, 1, "module load") \
+  ONE(cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags, cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags, \
+      7000, load_kernel, 1, "module load") \
   ONE(cuModuleUnload, cuModuleUnload, 2000, unload, kNone, "module unload") \
   ONE(cuLibraryUnload, cuLibraryUnload, 12000, unload, kNone, "module unload") \
   ONE(cuCtxDestroy_v2, cuCtxDestroy, 4000, destroy_context, kNone, "cuCtxDestroy") \
@@ -158,6 +187,11 @@ struct EntryPoints {
   ONE(cuGraphDestroy, cuGraphDestroy, 10000, destroy_graph, kNone, "") \
   ONE(cuGraphExecDestroy, cuGraphExecDestroy, 10000, destroy_graph, kNone, "") \
   NEWER(cuCtxSynchronize_v2, cuCtxSynchronize, 13000, sync_context, 0, "cudaDeviceSynchronize", false) \
+  NEWER(cuFuncLoad, cuFuncLoad, 12040, load_kernel, 0, "module load", false) \
+  NEWER(cuMemcpyBatchAsync, cuMemcpyBatchAsync, 12080, copy, 8, "cudaMemcpyBatchAsync", false) \
+  NEWER(cuMemcpyBatchAsync_ptsz, cuMemcpyBatchAsync, 12080, copy, 8, "cudaMemcpyBatchAsync", true) \
+  NEWER(cuMemcpyBatchAsync_v2, cuMemcpyBatchAsync, 13000, copy, 7, "cudaMemcpyBatchAsync", false) \
+  NEWER(cuMemcpyBatchAsync_v2_ptsz, cuMemcpyBatchAsync, 13000, copy, 7, "cudaMemcpyBatchAsync", true) \
   NEWER(cuGraphAddNode, cuGraphAddNode, 12020, add_graph_node, 4, "", false) \
   NEWER(cuGraphAddNode_v2, cuGraphAddNode, 12030, add_graph_node, 5, "", false) \
   NEWER(cuStreamBeginCaptureToGraph, cuStreamBeginCaptureToGraph, 12030, begin_capture, 0, "to a graph", false) \

@@ -93,7 +93,7 @@ int query(const Intercepted& in) {
 }
 
 int wait_for_context(const Intercepted& in, Blocks how) {
-  const Word given = in.call.at == kNone ? 0 : in.arguments.at[in.call.at];
+  const Word given = in.call.role == Role::sync_context && in.call.at != kNone ? in.arguments.at[in.call.at] : 0;
   const Word context = given ? given : in.recorder.driver.context();
   Lock lock(in.recorder.mutex);
   return wait_for(in, lock, busy_points(in.recorder, context), how, how == Blocks::surely);
@@ -159,12 +159,21 @@ int get_function(const Intercepted& in) {
   return status;
 }
 
+// Libraries ask about a kernel before each launch, so only the first time is worth a record.
+int load_kernel(const Intercepted& in) {
+  const std::pair kernel(in.arguments.at[in.call.at], in.recorder.driver.context());
+  Lock lock(in.recorder.mutex);
+  const bool is_first = in.recorder.loaded.insert(kernel).second;
+  lock.unlock();
+  return is_first ? wait_for_context(in, Blocks::as_call) : in.pass();
+}
+
 }  // namespace
 
 BlockingCall::BlockingCall(Recorder& recorder, const char* words, const Place* place, std::span<const Point> points,
                            Blocks how, std::span<const journal::Edge> back_end)
     : recorder_(recorder) {
-  static const journal::Kind driver = journal::intern_kind("driver"), sync = journal::intern_kind("gpu-sync");
+  const journal::Kind driver = recorder.driver_kind, sync = recorder.sync_kind;
   if (back_end.empty() && std::ranges::all_of(points, &Point::is_reached)) return;
   journal::Thread& thread = calling_thread();
   if (is_recorded_already(thread, driver)) return;
@@ -239,6 +248,8 @@ int intercept(const Call& call, Function real, Arguments& arguments) {
       return wait_for_context(in, Blocks::as_call);
     case Role::get_function:
       return get_function(in);
+    case Role::load_kernel:
+      return load_kernel(in);
     case Role::destroy_context:
     case Role::release_device:
     case Role::reset_device:

@@ -164,7 +164,6 @@ int on_start(void* context, void** handle, const void* described) {
 
 // At the end of a group NCCL connects to the peers that it has not used yet, which blocks until they do the same.
 int on_state(void* handle, int state, void*) {
-  static const journal::Kind kind = journal::intern_kind("collective");
   Recorder* recorder = Recorder::if_started();
   Communicator* communicator = nccl_thread.called;
   if (!recorder || !communicator || handle != &group_handle || state != kGroupEnds) return 0;
@@ -178,7 +177,7 @@ int on_state(void* handle, int state, void*) {
   if (last == calls.rend() || thread.record().body.serial) return 0;
   const journal::Edge edge{(*last)->node};
   const journal::Site site = (*last)->call.label ? (*last)->call.label->site : 0;
-  nccl_thread.wait = new journal::Wait(thread, {kind, "", site, journal::kUnprovable}, {&edge, 1});
+  nccl_thread.wait = new journal::Wait(thread, {recorder->collective_kind, "", site, journal::kUnprovable}, {&edge, 1});
   return 0;
 }
 

@@ -42,7 +42,7 @@ void ask_about(Recorder& recorder, Stream& stream, Lock& lock) {
 }
 
 void time_collectives(Recorder& recorder, const std::vector<std::shared_ptr<Stream>>& streams, int64_t elapsed_ns) {
-  static const journal::Kind kind = journal::intern_kind("collective");
+  const journal::Kind kind = recorder.collective_kind;
   bool counted = false;
   for (const auto& stream : streams) {
     if (!is_in_collective(*stream) || !recorder.is_surely_busy(*stream) || std::exchange(counted, true)) continue;

@@ -11,8 +11,8 @@
 namespace hangsafe::recorder {
 namespace {
 
-constexpr int64_t kNsPerCredit = 600'000;  // Markers then take 0.3% of the time.
-constexpr uint64_t kTicksToStand = 4;      // Before that, what a stream stands at is not worth the journal's text.
+constexpr int64_t kNsPerCredit = 1'000'000;  // Markers then take 0.2% of the time.
+constexpr uint64_t kTicksToStand = 4;        // Before that, what a stream stands at is not worth the journal's text.
 constexpr uint64_t kTicksAsPolled = 80;
 constexpr uint64_t kTicksAsSpinning = 8;  // On a crowded machine a thread does not run in every tick.
 constexpr uint64_t kMarkedPerTickStood = 100;
@@ -60,7 +60,9 @@ class Publisher {
 
   void tick() {
     ++recorder_.tick;
-    recorder_.credit = std::min<int>(recorder_.credit + kTickNs / kNsPerCredit, kMostCredit);
+    // Idle time earns nothing, or a server would pay for a marker on every launch of each request.
+    if (!recorder_.busy.empty())
+      recorder_.credit = std::min<int>(recorder_.credit + kTickNs / kNsPerCredit, kMostCredit);
     recorder_.settle();
     drop_idle_streams();
     show_process();
@@ -164,13 +166,11 @@ class Publisher {
     }
     for (journal::Edge& edge : node.edges) edge.site = static_cast<uint32_t>(stream.finished);
 
-    for (size_t i = 0; i < std::min(candidates.size(), kMostCandidates); ++i) {
-      show_launch(stream, i, "launch", candidates[i]);
-    }
+    show_launches(stream, "launch", 2, candidates);
     const auto& graph = stream.ops.front().graph;
-    for (size_t i = 0; graph && i < std::min(graph->kernels.size(), kMostCandidates); ++i) {
-      show_launch(stream, kMostCandidates + i, "captured", graph->kernels[i]);
-    }
+    if (graph) show_launches(stream, "captured", 2 + kMostCandidates, graph->kernels);
+    const auto call = std::ranges::find_if(stream.ops, [](const Op& op) { return op.host_function != nullptr; });
+    if (call != stream.ops.end()) show_launch(stream, 1, "queued", call->label);
     return candidates.size() == 1 && graph ? graph->kernels.size() : candidates.size();
   }
 
@@ -205,8 +205,19 @@ class Publisher {
     return node.id();
   }
 
-  void show_launch(const Stream& stream, size_t index, const char* kind, Label* label) {
-    records_.show(records_.id_for(stream.id, index + 1), {kind, *label->name, *label->name, label, {{stream.id}}});
+  // If they are too many, one of each line comes before a second of any.
+  void show_launches(const Stream& stream, const char* kind, size_t first_part, const std::vector<Label*>& labels) {
+    std::vector<Label*> chosen, others;
+    for (Label* label : labels)
+      (std::ranges::count(chosen, label->place, &Label::place) ? others : chosen).push_back(label);
+    chosen.insert(chosen.end(), others.begin(), others.end());
+    for (size_t i = 0; i < std::min(chosen.size(), kMostCandidates); ++i) {
+      show_launch(stream, first_part + i, kind, chosen[i]);
+    }
+  }
+
+  void show_launch(const Stream& stream, size_t part, const char* kind, Label* label) {
+    records_.show(records_.id_for(stream.id, part), {kind, *label->name, *label->name, label, {{stream.id}}});
   }
 
   // Collectives that this process has called and its GPU has not got to. Other ranks wait for this stream.

@@ -121,30 +121,31 @@ void Recorder::forget(const Context& gone) {
   kept->ahead_of_legacy.clear();
 }
 
-void Recorder::settle() {
-  for (const auto& stream : busy) {
-    if (stream->slot == kNone) continue;
-    const uint32_t word = journal::load(stream->context->words[stream->slot]);
-    const auto ahead = static_cast<int32_t>(word - static_cast<uint32_t>(stream->finished));
-    if (ahead > 0) stream->finish(stream->finished + ahead);
+bool Recorder::settle(Stream& stream) {
+  if (stream.slot != kNone) {
+    const uint32_t word = journal::load(stream.context->words[stream.slot]);
+    const auto ahead = static_cast<int32_t>(word - static_cast<uint32_t>(stream.finished));
+    if (ahead > 0) stream.finish(stream.finished + ahead);
     // The driver cannot be asked about a destroyed stream, so its last marker is the last word.
-    if (stream->destroyed && stream->finished >= stream->last_marker) stream->finish(stream->submitted);
+    if (stream.destroyed && stream.finished >= stream.last_marker) stream.finish(stream.submitted);
   }
+  const size_t before = stream.ops.size();
+  for (uint64_t number = stream.submitted - before + 1; !stream.ops.empty(); stream.ops.pop_front(), ++number) {
+    const Op& op = stream.ops.front();
+    if (op.kind == Op::Kind::follow && op.followed.is_reached()) stream.finish(number);
+    if (number > stream.finished) break;
+    // A stream that has got past a wait shows how far the other one is.
+    if (op.followed.stream) op.followed.stream->finish(op.followed.count);
+    for (const auto& flight : op.flights) flight->finished = true;
+    stream.moved_tick = tick;
+    finished_ops += op.kind != Op::Kind::follow;
+  }
+  return stream.ops.size() < before;
+}
+
+void Recorder::settle() {
   for (bool again = true; std::exchange(again, false);) {
-    for (const auto& stream : busy) {
-      for (std::deque<Op>& ops = stream->ops; !ops.empty(); ops.pop_front()) {
-        const Op& op = ops.front();
-        const uint64_t number = stream->submitted - ops.size() + 1;
-        if (op.kind == Op::Kind::follow && op.followed.is_reached()) stream->finish(number);
-        if (number > stream->finished) break;
-        // A stream that has got past a wait shows how far the other one is.
-        if (op.followed.stream) op.followed.stream->finish(op.followed.count);
-        for (const auto& flight : op.flights) flight->finished = true;
-        stream->moved_tick = tick;
-        finished_ops += op.kind != Op::Kind::follow;
-        again = true;
-      }
-    }
+    for (const auto& stream : busy) again |= settle(*stream);
   }
 }
 

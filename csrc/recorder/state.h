@@ -153,6 +153,7 @@ struct Stream {
   int slot = kNone;
   uint64_t last_marker = 0;  // Its value, which is the number of ops before it.
   int unmarked = 0;          // Kernels since then, and copies after those.
+  int lines_left = 0;        // Times since then that the job has gone on to another line.
   bool wants_marker = false;
   uint32_t word_seen = 0;
   uint32_t calls_since_word = 0;  // Of any kind, since that marker was first seen to be reached.
@@ -227,10 +228,11 @@ struct Recorder {
   std::shared_ptr<Stream> stream(Word context, Word handle);  // Null unless it is recorded.
   void append(const std::shared_ptr<Stream>& stream, Op op);
   void forget(const Context& context);
-  void forget_kernels() { kernels.clear(), recent_launches = {}; }
+  void forget_kernels() { kernels.clear(), loaded.clear(), recent_launches = {}; }
 
   // Reads the markers, draws what follows from them, and drops finished ops.
   void settle();
+  bool settle(Stream& stream);  // Returns whether it dropped any.
 
   // Whether the GPU is known to have unfinished work there, and not merely not known to have finished.
   bool is_surely_busy(const Stream& stream) const;
@@ -238,6 +240,9 @@ struct Recorder {
   const Driver driver;
   journal::Journal& journal;
   const bool launches_block;
+  // Made at the start, because making one can throw, which no call of the job's may.
+  const journal::Kind driver_kind = journal::intern_kind("driver"), sync_kind = journal::intern_kind("gpu-sync"),
+                      collective_kind = journal::intern_kind("collective");
   std::mutex mutex;
 
   uint64_t tick = 1;
@@ -255,6 +260,7 @@ struct Recorder {
   };
   std::array<RecentLaunch, 1024> recent_launches{};  // In front of both.
   std::unordered_set<Word> functions;                // Handles that are known to be CUfunctions, and not CUkernels.
+  std::unordered_set<std::pair<Word, Word>, PairHash> loaded;  // Kernels that the job has asked about, in a context.
 
   std::unordered_map<Word, std::shared_ptr<Context>> contexts;
   std::unordered_map<Word, std::shared_ptr<Stream>> streams;

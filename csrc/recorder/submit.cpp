@@ -52,18 +52,26 @@ void set_up_markers(Recorder& recorder, Context& context, Lock& lock) {
   context.markers = Context::Markers::ready;
 }
 
+// It grows from 1 to the longest as the credit falls from `plenty` to `scarce`.
+int stride_at(int credit, int plenty, int scarce) {
+  return 1 + std::clamp(plenty - credit, 0, plenty - scarce) * (kLongestStride - 1) / (plenty - scarce);
+}
+
 // While there is credit every launch gets a marker. As it runs out they thin out, until they cost what time earns.
-bool is_due(const Recorder& recorder, const Stream& stream) {
-  constexpr int kPlenty = kMostCredit / 2;
-  const int stride = 1 + std::max(kPlenty - recorder.credit, 0) * (kLongestStride - 1) / kPlenty;
-  return stream.wants_marker || stream.unmarked >= stride;
+// Those between two lines of the job's go last, because they keep a report to one line.
+bool is_due(Recorder& recorder, const Stream& stream) {
+  if (stream.wants_marker || stream.unmarked >= kLongestStride) return true;
+  const bool is_paid_for = stream.unmarked >= stride_at(recorder.credit, kMostCredit / 2, kMostCredit / 4) ||
+                           stream.lines_left >= stride_at(recorder.credit, kMostCredit / 8, 0);
+  return is_paid_for && recorder.credit > 0 && recorder.credit--;
 }
 
 // Its value is the number of ops whose calls have returned, which is true however threads race on the stream.
 bool mark(Recorder& recorder, Stream& stream, Lock& lock) {
   Context& context = *stream.context;
-  stream.unmarked = 0;
+  stream.unmarked = stream.lines_left = 0;
   stream.wants_marker = false;
+  recorder.settle(stream);  // Left to the publisher, thousands would pile up, and it would hold the lock for long.
   if (!stream.is_busy()) return true;
   if (stream.slot == kNone) {
     if (context.free_slots.empty()) return false;
@@ -71,7 +79,6 @@ bool mark(Recorder& recorder, Stream& stream, Lock& lock) {
     context.free_slots.pop_back();
     journal::store(context.words[stream.slot], static_cast<uint32_t>(stream.finished));
   }
-  recorder.credit = std::max(recorder.credit - 1, 0);
   const uint64_t value = stream.submitted;
   const Word address = context.words_on_gpu + stream.slot * sizeof(uint32_t);
   const Driver& driver = recorder.driver;
@@ -161,7 +168,8 @@ class Submission {
     }
     if (!stream_ || stream_->context->markers != Context::Markers::ready) return pass_unrecorded();
     // A thread with no Python, such as the one that runs a backward pass, works for the last one that had.
-    place_ = stream_->last_place = place_ ? place_ : stream_->last_place;
+    place_ = place_ ? place_ : stream_->last_place;
+    if (std::exchange(stream_->last_place, place_) != place_ && stream_->unmarked > 0) ++stream_->lines_left;
     if (!recorder_.captures.empty()) {
       lock_.unlock();
       const uint64_t capture = recorder_.driver.capture_of(handle_);

@@ -176,6 +176,9 @@ int cuModuleLoadData(void**, const char* seconds) {
 int cuModuleGetFunction(Kernel** kernel, void*, const char* name) {
   return *kernel = new Kernel{name}, 0;
 }
+int cuFuncSetAttribute(Kernel* kernel, int, int) {
+  return std::exchange(kernel->loaded, true) ? 0 : drain(nullptr);
+}
 int cuFuncGetName(const char** name, Kernel* kernel) {
   return *name = kernel->name.c_str(), 0;
 }

@@ -105,6 +105,73 @@ def fsdp():
     dist.destroy_process_group()
 
 
+def graphs_and_pairs():
+    """Replayed collectives, with one rank late by more than a stall, between every other kind of call."""
+    import torch
+    import torch.distributed as dist
+
+    dist.init_process_group("nccl", device_id=torch.device("cuda", 0))
+    x, received, graph = (
+        torch.full((64,), rank + 1.0, device="cuda"),
+        torch.zeros(64, device="cuda"),
+        torch.cuda.CUDAGraph(),
+    )
+    dist.all_reduce(x)
+    with torch.cuda.graph(graph):
+        dist.all_reduce(x, dist.ReduceOp.AVG)
+    for number in range(12):
+        end = time.monotonic() + 4.5 * (rank == 1 and number == 6)
+        while time.monotonic() < end:
+            sum(range(100_000))
+        graph.replay()
+        pair = [dist.P2POp(dist.isend, x + rank, 1 - rank), dist.P2POp(dist.irecv, received, 1 - rank)]
+        [work.wait() for work in dist.batch_isend_irecv(pair)]
+        dist.all_to_all_single(x, received)
+        x.sum().item()
+    result(x.sum().item())
+    graph.reset()
+    dist.destroy_process_group()
+
+
+def double_in_place(inbox, outbox):
+    import torch
+
+    x, ready = inbox.get()
+    ready.wait()
+    x.mul_(2), torch.cuda.synchronize()
+    del x, ready
+    outbox.put(None)
+
+
+def other_processes():
+    """Memory and an event that a spawned process shares, and loader workers that are forked after CUDA's start."""
+    import torch
+
+    context = torch.multiprocessing.get_context("spawn")
+    inbox, outbox = context.SimpleQueue(), context.SimpleQueue()
+    (child := context.Process(target=double_in_place, args=(inbox, outbox))).start()
+    x, ready = torch.zeros(8, device="cuda"), torch.cuda.Event(interprocess=True)
+    for batch in torch.utils.data.DataLoader(torch.arange(64.0), 8, num_workers=2, pin_memory=True):
+        x += batch.cuda(non_blocking=True)
+    ready.record()
+    inbox.put((x, ready)), outbox.get(), child.join()
+    result(x.tolist())
+
+
+def straggle():
+    import torch
+    import torch.distributed as dist
+
+    dist.init_process_group("nccl", device_id=torch.device("cuda", 0))
+    x = torch.zeros(4, device="cuda")
+    for _ in range(12):
+        time.sleep(0.5 * rank)
+        dist.all_reduce(x)
+        x.tolist()
+    result("done")
+    time.sleep(30)
+
+
 def jax_ranks():
     import jax
 

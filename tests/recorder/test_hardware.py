@@ -39,6 +39,8 @@ def results(job):
     [
         ("compiled", "triton", 1),
         ("fsdp", "torch", 2),
+        ("graphs_and_pairs", "torch", 2),
+        ("other_processes", "torch", 1),
         ("jax_ranks", "jax", 2),
         ("generate", "transformers", 1),
         ("eager", "torch", 1),
@@ -58,6 +60,16 @@ def test_a_healthy_job_is_unchanged(tmp_path, name, needs, ranks):
         assert results(watched) == results(plain) != []
     print(watched.stdout)
     assert watched.hangs == [] and "recorded False" not in watched.stdout
+
+
+def test_the_rank_that_makes_the_other_wait_on_the_gpu_waits_least(tmp_path):
+    pytest.importorskip("torch")
+    with start(tmp_path, "straggle", ["--listen=127.0.0.1:0"], ranks=2) as job:
+        job.until(lambda: job.stdout.count("done") == 2)
+        name = "hangsafe_collective_wait_seconds_total"
+        waits = job.until(lambda: all(found := [job.metric(name, rank=rank) for rank in "01"]) and found)
+    print(waits)
+    assert waits[0] - waits[1] > 3
 
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")

@@ -49,6 +49,11 @@ def test_a_rank_that_blocks_while_nccl_connects(watched):
     assert (kind, lines) == ("rank-stuck", {job.line("Queue")}) and "recv from rank 1" in summary
 
 
+def test_a_rank_without_a_communicator_is_named_by_its_launcher(watched):
+    with watched('Kernel("work")\nqueue.Queue().get()', env={"RANK": "1", "WORLD_SIZE": "2"}) as job:
+        assert stalled(job)[2].startswith("Rank 1 has waited")
+
+
 def test_a_kernel_before_the_collective_is_at_fault(watched):
     source = f"""{START}
         if rank == 1:

@@ -63,23 +63,25 @@ def test_the_default_stream_waits_for_a_threads_own(watched):
         assert stalled(job)[:2] == ("stream-stalled", {job.line("until=never")})
 
 
-def test_sparse_markers_give_the_few_launches_that_it_may_be(watched):
-    source = """
-        add, spin = Kernel("add"), Kernel("spin")
+@pytest.mark.parametrize("between", [0, 900], ids=["short lines", "long lines"])
+def test_sparse_markers_give_the_few_launches_that_it_may_be(watched, between):
+    source = f"""
+        others, spin = [Kernel(f"add{{number}}") for number in range(12 if {between} else 1)], Kernel("spin")
         done, started, count = ctypes.c_int(1), time.monotonic(), 0
         while done:
-            count += 1
-            if count > 10_000 and time.monotonic() > started + 0.6:
+            count += {between} + 2
+            if count > 20_000 and time.monotonic() > started + 0.6:
                 done = never
                 print("share", library.markers_written() / count)
-            add()  # before
+            for turn in range({between} + 1): others[turn % len(others)]()  # before
             spin(until=done)
+        others[0]()  # after
         sync()
     """
     with watched(source) as job:
         kind, lines, summary = stalled(job)
     assert kind == "stream-stalled" and job.line("until=done") in lines and 'kernel "spin"' in summary
-    assert lines <= {job.line("until=done"), job.line("# before")}
+    assert lines - {job.line("until=done")} <= (set() if between else {job.line("# before")})
 
 
 @pytest.mark.parametrize(
@@ -87,6 +89,7 @@ def test_sparse_markers_give_the_few_launches_that_it_may_be(watched):
     [
         ("call('cuMemFree', None)", "Freeing GPU memory"),
         ("late(stream())", "first launch"),
+        ("call('cuFuncSetAttribute', late.handle, 8, 0)", "loads its module"),
         ("[add() for _ in range(2000)]", "queue is full"),
     ],
 )
@@ -183,6 +186,20 @@ BLOCK = """
         call("cuLaunchHostFunc", on, libc.sem_post, semaphore)
         libc.sem_wait(semaphore)  # blocks
 """
+
+
+@pytest.mark.parametrize("wait", ["done.wait()", "while not done.is_set(): time.sleep(0.05)"])
+def test_a_wait_for_a_host_function_behind_a_stuck_kernel(watched, wait):
+    source = f"""
+        done = threading.Event()
+        Kernel("spin")(until=never)
+        host_function(None, done.set)
+        {wait}  # waits
+    """
+    with watched(source) as job:
+        kind, lines, summary = stalled(job)
+    assert (kind, lines) == ("callback-behind-kernel", {job.line("until=never"), job.line("# waits")})
+    assert f"queued at job.py:{job.line('host_function')}" in summary and 'kernel "spin"' in summary
 
 
 def test_a_thread_that_sleeps_until_a_host_function_wakes_it(watched):

@@ -60,7 +60,7 @@ struct Wrapped {
 
 constexpr int kNotSupported = 801;
 
-int forward(const Wrapped& wrapped, Arguments arguments) {
+int forward(const Wrapped& wrapped, Arguments&& arguments) {
   if (!wrapped.real) return kNotSupported;
   const auto intercept = recorder().intercept;
   return intercept ? intercept(wrapped.call, wrapped.real, arguments) : arguments.pass_to(wrapped.real);

@@ -70,7 +70,7 @@ def _position(stream: Node) -> str:
 def _check(stream: Node) -> str:
     endless = "for an endless loop, or a wait on a value that is never written."
     if isinstance(position := stream.facts.get("position"), Position):
-        return f"check the kernel of {position.lines} {endless}"
+        return f"check {position.suspects} {endless}"
     if stream.stream_op:
         unmarked = "cuDNN and cuBLAS write no marker, so a call to them just after it shows under its name."
         return f"check the op at {stream.site} {endless} {unmarked}"
@@ -123,6 +123,21 @@ def _held_words(hang: Hang) -> dict[str, object]:
 def _held_sites(hang: Hang) -> list[Site]:
     pair, captured = _held_by_graph(hang), _held_at(hang)
     return [*_lines_of(pair and pair[0]), *([captured] if captured and captured.is_users else [])]
+
+
+def _before_a_callback(hang: Hang) -> Node | None:
+    """A stopped stream with a host function in its queue, in a process whose wait nothing else is seen to end."""
+    pids = {root.pid for root in hang.roots if root.facts.get("is_open") or root.facts.get("outside") == "poll-loop"}
+    streams = (each for each in hang.standing_streams if each.pid in pids and not hang.graph.blockers(each))
+    stopped = (each for each in streams if each.facts["position"].callback and each.data["detail"].startswith("busy"))
+    return next(stopped, None) if hang.verdict == "stalled" else None
+
+
+def _queued_words(hang: Hang) -> dict[str, object]:
+    stream = _before_a_callback(hang)
+    assert stream
+    queued = stream.facts["position"].callback.where or "earlier"
+    return {"stream": label(stream), "position": _position(stream), "check": _check(stream), "queued": queued}
 
 
 def _callback_before(hang: Hang, kind: str) -> tuple[Node, Node] | None:
@@ -248,5 +263,13 @@ CAUSES = [
         "{check}" + IF_EXPECTED,
         _stream_words,
         lambda hang: _lines_of(*sorted(roots_of(hang, "stream"), key=lambda root: root is not _stuck_stream(hang))),
+    ),
+    Rule(
+        "callback-behind-kernel",
+        lambda hang: _before_a_callback(hang) is not None,
+        "The host function that was queued {queued} may be meant to end that wait, but before it " + _STOPPED,
+        "{check}" + IF_EXPECTED,
+        _queued_words,
+        lambda hang: _lines_of(_before_a_callback(hang), hang.waiters[0]),
     ),
 ]

@@ -44,6 +44,9 @@ class Ranks:
         self.members += unjoined_ranks(scene, self.members)
         unreachable = {name: {host: set[int]() for host in each.unreachable} for name, each in look.abroad.items()}
         self._worlds = link_ranks(graph, self.members, unreachable)
+        for lead in scene.job.leads:  # one that has made no communicator yet has only its launcher's word
+            if (rank := lead.process.sample.rank) and rank[1] > 1 and lead.process.uses_gpu:
+                scene.thread_node(*lead.id).facts.setdefault("label", f"rank {rank[0]}")
         for node in [each for each in graph.nodes.values() if each.kind == "unseen-ranks"] if worlds else ():
             node.data["expected_for"] = float(any(each.pending for each in look.abroad.values()))
             if node.facts["state"] == "unjoined":  # any process that works may yet start a rank
