@@ -11,6 +11,7 @@ from pathlib import Path
 
 from hangsafe import _native
 from hangsafe._base import marks
+from hangsafe._base.launchers import first_host
 from hangsafe._diagnosis.facts import Look, ProcessSample, Recording, Rhythm, Seen, ThreadId, Wanted
 from hangsafe._diagnosis.graph import Node
 from hangsafe._diagnosis.ranks.records import Member, members_of
@@ -41,7 +42,7 @@ class Collector:
     def __init__(self, job: Job) -> None:
         self.journals = Journals(trusted=not job.discovered)
         self.tree = Tree(job.stall_after, job.may_inspect)
-        self.hosts = Hosts(job.name, self._stacks_of)
+        self.hosts = Hosts(job.name, first_host(job.variables), self._stacks_of)
         self._job = job
         self._dead, self._spins = Dead(), Spins()
         self._interval = max(job.stall_after / _SAMPLES_A_STALL, _SHORTEST_INTERVAL_S)
@@ -120,23 +121,27 @@ class Collector:
     def places(self) -> dict[Path, list[Member]]:
         """Which ranks each journal is, for when no graph is built."""
         if (now := time.monotonic()) - self._placed_at >= 0.5:
-            known = {path: ranks for path, ranks in self._places.items() if ranks and ranks[-1].state != "joining"}
+            place_of = self._place_of
             if now - self._replaced_at >= _PLACES_S:
-                self._replaced_at, known = now, {}
-            living = [each for each in self.journals if each.alive]
-            self._places = {
-                each.path: known[each.path] if each.path in known else self._members_in(each) for each in living
-            }
+                self._replaced_at, place_of = now, self._members_in
+            self._places = {each.path: place_of(each) for each in self.journals if each.alive}
             self._placed_at = now
         return self._places
 
     def ranks(self) -> list[Member]:
-        """Those that run here. A job is searched for them once it has waited in a collective."""
-        statuses = [each.status for each in self.journals if each.alive]
-        if any("collective" in each["wait_durations"] or "collective" in each["oldest_waits"] for each in statuses):
+        """Those that run here. A job is searched for them once it has waited in a collective, or if it uses CUDA."""
+        if self.records_cuda or any(_has_met_others(each) for each in self.journals):
             self.places()
         living = {each.path for each in self.journals if each.alive}
-        return [each for path, ranks in self._places.items() if path in living for each in ranks if each.running]
+        members = (each for path, members in self._places.items() if path in living for each in members)
+        return [each for each in members if each.running and each.is_own_rank]
+
+    def _place_of(self, journal: Journal) -> list[Member]:
+        known = self._places.get(journal.path)
+        if known and known[-1].state != "joining":
+            return known
+        is_plain_worker = known == [] and journal.status["role"] == "worker" and not _has_met_others(journal)
+        return [] if is_plain_worker else self._members_in(journal)
 
     def _stacks_of(self, world: str, rank: int) -> list[Stack]:
         """For another host. It runs on a server's thread, so it reads the journal by a handle of its own."""
@@ -246,3 +251,7 @@ def _rhythm_of(journal: Journal) -> Rhythm:
     status = journal.status
     steps = status["steps"] if status["last_step_ns"] else 0  # an earlier release's journal has no times
     return Rhythm(journal.pid, steps, status["last_step_ns"] / 1e9, status["longest_step_gap_ns"] / 1e9)
+
+
+def _has_met_others(journal: Journal) -> bool:
+    return "collective" in journal.status["wait_durations"] or "collective" in journal.status["oldest_waits"]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import time
 from collections.abc import Iterable
+from dataclasses import replace
 
 from hangsafe._diagnosis.facts import Abroad, Seen
 from hangsafe._diagnosis.published import Incident
@@ -24,7 +25,9 @@ _numbers = itertools.count(1)
 class Hosts:
     token: str | None = None  # set by `--peers auto`, for all of this process's jobs
 
-    def __init__(self, job_name: str, stacks_of: StacksOf) -> None:
+    def __init__(self, job_name: str, first_host: str, stacks_of: StacksOf) -> None:
+        """`first_host` is where rank 0 runs by the job's variables, for ranks that do not say."""
+        self._first_host = first_host
         self._name, self._stacks_of, self._number = job_name, stacks_of, next(_numbers)
         self._links: dict[str, Link] = {}
         self._spread: dict[str, tuple[float, float]] = {}  # when each world was first and last seen to be
@@ -59,6 +62,7 @@ class Hosts:
                 first, _ = self._spread.get(name, (now, now))
                 self._spread[name] = first, now
                 lowest = min(here, key=lambda member: member.rank)
+                lowest = replace(lowest, first_host=lowest.first_host or self._first_host)
                 if self.token and lowest.first_host and not LISTED.peers:
                     self._link(lowest, self.token, has_first=0 in seen[name])
                 elif lowest.rank == 0 and lowest.state == "joined" and now - first >= _SETTLE_S and not LISTED.peers:
@@ -76,7 +80,8 @@ class Hosts:
         return {world for exchange in self._exchanges() for world in exchange.asked_for()}
 
     def abroad(self, world: str, waiting: bool) -> Abroad:
-        return self._links[world].abroad(waiting) if world in self._links else LISTED.abroad(world, waiting)
+        """Each NCCL communicator is a world too, and goes by the link of the ranks' own."""
+        return (self._links.get(world) or next(reversed(self._links.values()), LISTED)).abroad(world, waiting)
 
     def offer(self, processes: list[Seen], reports: bool, final: bool) -> None:
         """Gives the other hosts this one's ranks, if they ask."""

@@ -74,8 +74,8 @@ class Link:
         self.exchange.drop(self.exchange.peers)
         threading.Thread(target=self._server.stop, daemon=True).start()
 
-    def abroad(self, waiting: bool) -> Abroad:
-        return self.exchange.abroad(self.world, waiting)
+    def abroad(self, world: str, waiting: bool) -> Abroad:
+        return self.exchange.abroad(world, waiting or self.world in self.exchange.asked_for())
 
     def _guarded(self, request: Request) -> Response:
         if not request.has_token(self._key):
@@ -85,7 +85,7 @@ class Link:
     def _answer(self, request: Request) -> Response:
         if request.path not in ROUTES:
             return refusal(HTTPStatus.NOT_FOUND, "there is no such route")
-        return Response(JSON, self.exchange.answer(request.path, {**request.query, "worlds": self.world}))
+        return Response(JSON, self.exchange.answer(request.path, request.query))
 
 
 class Hub(Link):
@@ -143,7 +143,7 @@ class Spoke(Link):
         self._closed.set()
         super().close()
 
-    def abroad(self, waiting: bool) -> Abroad:
+    def abroad(self, world: str, waiting: bool) -> Abroad:
         """A hub that never answered may only lack a watcher, which says nothing of its ranks."""
         if waiting:
             self._waited_at = time.monotonic()
