@@ -12,8 +12,17 @@ find_package(pybind11 CONFIG REQUIRED)
 file(GLOB core CONFIGURE_DEPENDS csrc/journal/*.cpp csrc/graph/*.cpp csrc/watchdog/*.cpp csrc/engine/*.cpp)
 file(GLOB bindings CONFIGURE_DEPENDS csrc/bindings/*.cpp)
 file(GLOB agent CONFIGURE_DEPENDS csrc/agent/*.cpp)
+file(GLOB explore CONFIGURE_DEPENDS csrc/explore/*.cpp)
 file(GLOB recorder CONFIGURE_DEPENDS csrc/recorder/*.cpp)
 file(GLOB journal CONFIGURE_DEPENDS csrc/journal/*.cpp)
+
+# The agent and the explorer read CPython's insides. Any other Python gets only what its public API allows, as
+# hangsafe/_base/pythons.py expects.
+if(Python_VERSION VERSION_GREATER_EQUAL 3.16 OR Python_SOABI MATCHES "^cpython-[0-9]+t")
+  add_compile_definitions(HANGSAFE_UNKNOWN_PYTHON)
+  set(agent "")
+  set(explore "")
+endif()
 
 # The CUDA recorder is part of the module, and of a library for programs without it.
 add_library(recorder OBJECT ${recorder})
@@ -59,13 +68,14 @@ set_source_files_properties(${agent} PROPERTIES UNITY_GROUP agent)
 install(TARGETS _native hangsafe_front hangsafe_recorder LIBRARY DESTINATION hangsafe)
 
 # A module of its own, so that only `hangsafe explore` and `replay` load it.
-file(GLOB explore CONFIGURE_DEPENDS csrc/explore/*.cpp)
-pybind11_add_module(_scheduler NO_EXTRAS ${explore})
-target_include_directories(_scheduler PRIVATE csrc)
-target_compile_options(_scheduler PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
-target_link_libraries(_scheduler PRIVATE Threads::Threads)
-set_target_properties(_scheduler PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
-install(TARGETS _scheduler LIBRARY DESTINATION hangsafe/_explore)
+if(explore)
+  pybind11_add_module(_scheduler NO_EXTRAS ${explore})
+  target_include_directories(_scheduler PRIVATE csrc)
+  target_compile_options(_scheduler PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
+  target_link_libraries(_scheduler PRIVATE Threads::Threads)
+  set_target_properties(_scheduler PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  install(TARGETS _scheduler LIBRARY DESTINATION hangsafe/_explore)
+endif()
 
 install(FILES hangsafe/_record/agent/boot/hangsafe.pth DESTINATION . OPTIONAL)
 install(DIRECTORY repro/ DESTINATION hangsafe_watchdog/repro/cases

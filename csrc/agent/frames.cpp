@@ -43,8 +43,13 @@ bool is_at_with(const Position& position) {
   if (!position.code || position.offset < 0) return false;
 #if PY_VERSION_HEX < 0x030b0000
   return static_cast<uint8_t>(PyBytes_AS_STRING(position.code->co_code)[position.offset]) == SETUP_WITH;
-#else
+#elif PY_VERSION_HEX < 0x030e0000
   return static_cast<uint8_t>(position.code->co_code_adaptive[position.offset]) == BEFORE_WITH;
+#else
+  // It is at an ordinary call, which follows these.
+  constexpr uint8_t kBeforeCall[] = {SWAP, 3, LOAD_SPECIAL, 0};
+  const char* call = position.code->co_code_adaptive + position.offset;
+  return position.offset >= 4 && std::memcmp(call - 4, kBeforeCall, 4) == 0;
 #endif
 }
 
@@ -105,7 +110,7 @@ Frame* raw_frame(PyFrameObject* frame) {
 
 PyObject* first_variable(Frame* frame) {
   const PyCodeObject* code = position_of(frame).code;
-  return code && code->co_argcount ? frame->localsplus[0] : nullptr;
+  return code && code->co_argcount ? bindings::object_in(frame->localsplus[0]) : nullptr;
 }
 #endif
 
@@ -141,10 +146,10 @@ py::dict variables_of(py::handle object) {
   PyCodeObject* code = position_of(frame->f_frame).code;
   if (!code) return variables;
   const auto names = py::reinterpret_borrow<py::tuple>(code->co_localsplusnames);
-  PyObject** slots = frame->f_frame->localsplus;
+  const auto* slots = frame->f_frame->localsplus;
 #endif
   for (size_t i = 0; i < names.size(); ++i) {
-    PyObject* value = slots[i];
+    PyObject* value = bindings::object_in(slots[i]);
     if (value && PyCell_Check(value)) value = PyCell_GET(value);
     if (value) variables[names[i]] = py::handle(value);
   }

@@ -43,10 +43,22 @@ class Changes {
 // One instance for each type, as each has functions of its own to call.
 enum class Type { lock, rlock, semaphore };
 
+// From Python 3.15 on, threading's locks take their arguments as an array.
+#if PY_VERSION_HEX < 0x030f0000
+using Acquire = PyCFunctionWithKeywords;
+using Exit = PyCFunction;
+constexpr int kAcquireFlags = METH_VARARGS | METH_KEYWORDS, kExitFlags = METH_VARARGS, kRestoreFlags = METH_VARARGS;
+#else
+using Acquire = FastKeywordsMethod;
+using Exit = FastMethod;
+constexpr int kAcquireFlags = METH_FASTCALL | METH_KEYWORDS, kExitFlags = METH_FASTCALL, kRestoreFlags = METH_O;
+#endif
+
 template <Type type>
 struct Real {
-  static inline PyCFunctionWithKeywords acquire;
-  static inline PyCFunction release, exit, reinit;
+  static inline Acquire acquire;
+  static inline Exit exit;
+  static inline PyCFunction enter, release, reinit;
   static inline destructor dealloc;
 };
 
@@ -78,12 +90,27 @@ bool is_plain_true(PyObject* flag) {
   return flag == Py_True || (PyLong_CheckExact(flag) && PyObject_IsTrue(flag));
 }
 
+// The values of the parameters (`first`, timeout), each null if it was not given. Nothing if the call is wrong.
+std::optional<std::array<PyObject*, 2>> named_arguments(PyObject* const* args, Py_ssize_t count, PyObject* keywords,
+                                                        const char* first) {
+  std::array<PyObject*, 2> values{};
+  if (count > 2) return std::nullopt;
+  std::copy_n(args, count, values.begin());
+  for (Py_ssize_t i = 0; keywords && i < PyTuple_GET_SIZE(keywords); ++i) {
+    PyObject* name = PyTuple_GET_ITEM(keywords, i);
+    const bool is_first = PyUnicode_CompareWithASCIIString(name, first) == 0;
+    if (!is_first && PyUnicode_CompareWithASCIIString(name, "timeout") != 0) return std::nullopt;
+    if (std::exchange(values[is_first ? 0 : 1], args[count + i])) return std::nullopt;
+  }
+  return values;
+}
+
 // threading's locks
 
 PyObject* without_blocking = nullptr;  // The arguments (False,).
 
 // The timeout of a call that plainly blocks.
-std::optional<double> lock_timeout(PyObject* args, PyObject* keywords) {
+[[maybe_unused]] std::optional<double> lock_timeout(PyObject* args, PyObject* keywords) {
   if (PyTuple_GET_SIZE(args) == 0 && !keywords) return kForever;
   static const char* names[] = {"blocking", "timeout", nullptr};
   PyObject *blocking = Py_True, *timeout = nullptr;
@@ -95,28 +122,55 @@ std::optional<double> lock_timeout(PyObject* args, PyObject* keywords) {
   return timeout ? plain_seconds(timeout) : kForever;
 }
 
-template <Type type, Grip grip>
-PyObject* acquire_lock(PyObject* lock, PyObject* args, PyObject* keywords) {
+[[maybe_unused]] std::optional<double> lock_timeout(PyObject* const* args, Py_ssize_t count, PyObject* keywords) {
+  if (count == 0 && !keywords) return kForever;
+  const auto values = named_arguments(args, count, keywords, "blocking");
+  if (!values || ((*values)[0] && !is_plain_true((*values)[0]))) return std::nullopt;
+  return (*values)[1] ? plain_seconds((*values)[1]) : kForever;
+}
+
+[[maybe_unused]] PyObject* call_with(PyCFunctionWithKeywords real, PyObject* lock, PyObject* arguments) {
+  return real(lock, arguments, nullptr);
+}
+
+[[maybe_unused]] PyObject* call_with(FastKeywordsMethod real, PyObject* lock, PyObject* arguments) {
+  return real(lock, &PyTuple_GET_ITEM(arguments, 0), PyTuple_GET_SIZE(arguments), nullptr);
+}
+
+template <Type type, Grip grip, typename... Arguments>
+PyObject* acquire_lock(PyObject* lock, Arguments... args) {
+  const Acquire real = Real<type>::acquire;
   PyThreadState* state = watched_state();
-  if (!state) return Real<type>::acquire(lock, args, keywords);
-  const std::optional<double> timeout = lock_timeout(args, keywords);
-  Outcome outcome = outcome_of(timeout ? Real<type>::acquire(lock, without_blocking, nullptr)
-                                       : Real<type>::acquire(lock, args, keywords));
+  if (!state) return real(lock, args...);
+  const std::optional<double> timeout = lock_timeout(args...);
+  Outcome outcome = outcome_of(timeout ? call_with(real, lock, without_blocking) : real(lock, args...));
   if (timeout && outcome == Outcome::timed_out) {
     if (grip == Grip::plain) note_wanted_bare(lock);
-    outcome = block_on(lock, *timeout, [lock](double seconds) {
+    outcome = block_on(lock, *timeout, [lock, real](double seconds) {
       const py::tuple arguments = py::make_tuple(true, seconds);
-      return outcome_of(parked_at_exit([&] { return Real<type>::acquire(lock, arguments.ptr(), nullptr); }));
+      return outcome_of(parked_at_exit([&] { return call_with(real, lock, arguments.ptr()); }));
     });
   }
   if (outcome == Outcome::done) note_taken(state, lock, grip);
   return result_of(outcome);
 }
 
+template <Type type, Grip grip>
+PyObject* enter_lock(PyObject* lock, PyObject*) {
+  return acquire_lock<type, grip, PyObject* const*, Py_ssize_t, PyObject*>(lock, nullptr, 0, nullptr);
+}
+
 template <PyCFunction& real, bool entirely>
 PyObject* release_lock(PyObject* lock, PyObject* args) {
   PyObject* result = real(lock, args);
   if (result && watched_state()) note_released(lock, entirely);
+  return result;
+}
+
+template <Type type, typename... Arguments>
+PyObject* exit_lock(PyObject* lock, Arguments... args) {
+  PyObject* result = Real<type>::exit(lock, args...);
+  if (result && watched_state()) note_released(lock, false);
   return result;
 }
 
@@ -139,31 +193,31 @@ PyObject* acquire_restore(PyObject* lock, PyObject* args) {
     result = parked_at_exit([&] { return real_acquire_restore(lock, args); });
   }
   unsigned long depth, owner;
-  if (result && PyArg_ParseTuple(args, "(kk)", &depth, &owner)) note_taken(state, lock, Grip::reentrant, depth);
+  const char* format = kRestoreFlags == METH_O ? "kk" : "(kk)";
+  if (result && PyTuple_Check(args) && PyArg_ParseTuple(args, format, &depth, &owner))
+    note_taken(state, lock, Grip::reentrant, depth);
   return result;
 }
 
 template <Type type, Grip plain, Grip in_block>
 void add_lock_methods(Changes& changes, py::handle object) {
   using R = Real<type>;
-  changes.add(object, "acquire", METH_VARARGS | METH_KEYWORDS, &acquire_lock<type, plain>, R::acquire);
-  changes.add(object, "__enter__", METH_VARARGS | METH_KEYWORDS, &acquire_lock<type, in_block>, R::acquire);
+  changes.add<Acquire>(object, "acquire", kAcquireFlags, &acquire_lock<type, plain>, R::acquire);
+#if PY_VERSION_HEX < 0x030f0000
+  changes.add<Acquire>(object, "__enter__", kAcquireFlags, &acquire_lock<type, in_block>, R::acquire);
+#else
+  changes.add(object, "__enter__", METH_NOARGS, &enter_lock<type, in_block>, R::enter);
+#endif
   changes.add(object, "release", METH_NOARGS, &release_lock<R::release, false>, R::release);
-  changes.add(object, "__exit__", METH_VARARGS, &release_lock<R::exit, false>, R::exit);
+  changes.add<Exit>(object, "__exit__", kExitFlags, &exit_lock<type>, R::exit);
   changes.add(object, "_at_fork_reinit", METH_NOARGS, &release_lock<R::reinit, true>, R::reinit);
 }
 
 // The timeout of a call with the parameters (block=True, timeout=None), if it plainly blocks.
 std::optional<double> fast_timeout(PyObject* const* args, Py_ssize_t count, PyObject* keywords) {
-  PyObject* values[2] = {};
-  if (count > 2) return std::nullopt;
-  std::copy_n(args, count, values);
-  for (Py_ssize_t i = 0; keywords && i < PyTuple_GET_SIZE(keywords); ++i) {
-    PyObject* name = PyTuple_GET_ITEM(keywords, i);
-    const bool is_block = PyUnicode_CompareWithASCIIString(name, "block") == 0;
-    if (!is_block && PyUnicode_CompareWithASCIIString(name, "timeout") != 0) return std::nullopt;
-    if (std::exchange(values[is_block ? 0 : 1], args[count + i])) return std::nullopt;
-  }
+  const auto named = named_arguments(args, count, keywords, "block");
+  if (!named) return std::nullopt;
+  const auto& values = *named;
   if (values[0] && !is_plain_true(values[0])) return std::nullopt;
   if (!values[1] || values[1] == Py_None) return kForever;
   const std::optional<double> seconds = plain_seconds(values[1]);
@@ -176,7 +230,7 @@ py::object timeout_argument(double seconds) {
 
 // queue.SimpleQueue
 
-PyCMethod real_get;
+PyObject* (*real_get)(PyObject*, PyTypeObject*, PyObject* const*, size_t, PyObject*);
 
 PyObject* get_item(PyObject* queue, PyTypeObject* owner, PyObject* const* args, size_t count, PyObject* keywords) {
   const std::optional<double> timeout = watched_state() ? fast_timeout(args, count, keywords) : std::nullopt;
@@ -304,12 +358,11 @@ void take_over_locks(py::handle lock_type, py::handle rlock_type) {
   without_blocking = py::make_tuple(false).release().ptr();
   Changes changes;
   add_lock_methods<Type::lock, Grip::plain, Grip::with_block>(changes, lock_type);
-  changes.add(lock_type, "acquire_lock", METH_VARARGS | METH_KEYWORDS, &acquire_lock<Type::lock, Grip::plain>,
-              Lock::acquire);
+  changes.add<Acquire>(lock_type, "acquire_lock", kAcquireFlags, &acquire_lock<Type::lock, Grip::plain>, Lock::acquire);
   changes.add(lock_type, "release_lock", METH_NOARGS, &release_lock<Lock::release, false>, Lock::release);
   add_lock_methods<Type::rlock, Grip::reentrant, Grip::reentrant>(changes, rlock_type);
   changes.add(rlock_type, "_release_save", METH_NOARGS, &release_lock<real_release_save, true>, real_release_save);
-  changes.add(rlock_type, "_acquire_restore", METH_VARARGS, &acquire_restore, real_acquire_restore);
+  changes.add(rlock_type, "_acquire_restore", kRestoreFlags, &acquire_restore, real_acquire_restore);
   changes.apply();
   take_over_dealloc<Type::lock>(lock_type);
   take_over_dealloc<Type::rlock>(rlock_type);

@@ -10,13 +10,10 @@
 #include <cmath>
 #include <unordered_map>
 
-#include "bindings/python.h"
-
-#if PY_VERSION_HEX < 0x030b0000
-#include <frameobject.h>
-#endif
+#include "bindings/raw_frames.h"
 
 namespace hangsafe::bindings {
+#ifndef HANGSAFE_UNKNOWN_PYTHON
 namespace {
 
 constexpr size_t kMostThreads = 1024;
@@ -24,7 +21,7 @@ constexpr size_t kMostFrames = 200;
 constexpr size_t kLongestText = 1024;
 constexpr size_t kLongestRead = 60 << 10;  // It must fit in a pipe.
 
-// The start of CPython's `_gil_runtime_state`, which is the same from 3.10 to 3.13.
+// The start of CPython's `_gil_runtime_state`, which is the same from 3.10 to 3.15.
 struct Gil {
   unsigned long interval;
   PyThreadState* last_holder;
@@ -160,7 +157,7 @@ FrameCopy read_frame(const Memory& memory, const void* address) {
   const auto frame = memory.get(static_cast<const PyFrameObject*>(address));
   return {frame.f_code, frame.f_lasti * ptrdiff_t{2}, frame.f_back};
 }
-#elif PY_VERSION_HEX < 0x030e0000
+#else
 const void* top_frame(const Memory& memory, const PyThreadState* state) {
 #if PY_VERSION_HEX < 0x030d0000
   const auto* c_frame = memory.get(&state->cframe);
@@ -170,6 +167,7 @@ const void* top_frame(const Memory& memory, const PyThreadState* state) {
 #endif
 }
 
+#if PY_VERSION_HEX < 0x030e0000
 // The positions are those of `_PyInterpreterFrame`, whose header is not for C++.
 FrameCopy read_frame(const Memory& memory, const void* address) {
   constexpr bool kIs311 = PY_VERSION_HEX < 0x030c0000;
@@ -181,13 +179,14 @@ FrameCopy read_frame(const Memory& memory, const void* address) {
   return {at<PyCodeObject>(words[kCode], 0), words[kInstruction] - first_instruction, words[kCaller]};
 }
 #else
-const void* top_frame(const Memory&, const PyThreadState*) {
-  return nullptr;
+FrameCopy read_frame(const Memory& memory, const void* address) {
+  const auto frame = memory.get(static_cast<const Frame*>(address));
+  if (frame.owner >= FRAME_OWNED_BY_INTERPRETER) return {.caller = frame.previous};
+  const PyObject* code = object_in(frame.f_executable);
+  const char* first_instruction = at(code, offsetof(PyCodeObject, co_code_adaptive));
+  return {at<PyCodeObject>(code, 0), at(frame.instr_ptr, 0) - first_instruction, frame.previous};
 }
-
-FrameCopy read_frame(const Memory&, const void*) {
-  return {};
-}
+#endif
 #endif
 
 class CPython final : public watchdog::Interpreter {
@@ -245,6 +244,7 @@ class CPython final : public watchdog::Interpreter {
 };
 
 }  // namespace
+#endif
 
 void append_utf8(std::string& text, uint32_t point) {
   if (point < 0x80) {
@@ -257,8 +257,12 @@ void append_utf8(std::string& text, uint32_t point) {
 }
 
 const watchdog::Interpreter* this_interpreter() {
+#ifdef HANGSAFE_UNKNOWN_PYTHON
+  return nullptr;
+#else
   static const auto* interpreter = new CPython;
   return interpreter;
+#endif
 }
 
 }  // namespace hangsafe::bindings

@@ -148,5 +148,7 @@ PYBIND11_MODULE(_native, module) {
   bind_recorder(module);
   bind_watching(module);
   bind_engine(module);
+#ifndef HANGSAFE_UNKNOWN_PYTHON
   bind_agent(module);
+#endif
 }

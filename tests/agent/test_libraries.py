@@ -9,6 +9,7 @@ WATCH = ["--stall-after=1.5"]
 HANGS = {
     "a manager's locks in both orders": """
         import multiprocessing
+        multiprocessing.set_start_method("fork")
 
         def take(first, second, both_taken):
             with first:
@@ -26,6 +27,7 @@ HANGS = {
     """,
     "a manager's queue whose producer died": """
         import multiprocessing
+        multiprocessing.set_start_method("fork")
 
         def produce(results):
             results.put(1 / 0)  # blamed
@@ -37,6 +39,7 @@ HANGS = {
     """,
     "a pool whose initializer always fails": """
         import multiprocessing
+        multiprocessing.set_start_method("fork")
 
         def load():
             open("missing")  # blamed
@@ -102,6 +105,7 @@ HANGS = {
 HEALTHY = {
     "a manager's queue that a child feeds slowly": """
         import multiprocessing, time
+        multiprocessing.set_start_method("fork")
 
         def produce(results):
             end = time.monotonic() + 3
@@ -116,6 +120,7 @@ HEALTHY = {
     """,
     "a manager's calls that give up": """
         import multiprocessing, queue
+        multiprocessing.set_start_method("fork")
 
         with multiprocessing.Manager() as manager:
             lock = manager.Lock()
@@ -129,6 +134,7 @@ HEALTHY = {
     """,
     "a pool with one worker that starts": """
         import multiprocessing, os, time
+        multiprocessing.set_start_method("fork")
 
         def load():
             os.mkdir("the only device")

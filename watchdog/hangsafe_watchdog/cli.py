@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import warnings
 from collections.abc import Sequence
 from importlib import import_module
 from typing import NoReturn
@@ -42,6 +43,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(words: Sequence[str] | None = None) -> int:
+    warnings.filterwarnings("ignore", "The global interpreter lock")  # a free-threaded watcher does as well with one
     try:
         return _dispatch(words)
     except UserError as error:

@@ -15,6 +15,11 @@ except ImportError:
 # A replay starts the program through `hangsafe run`, which is a Python too.
 if "_HANGSAFE_EXPLORE" in os.environ and sys.orig_argv[1:3] != ["-m", "hangsafe_watchdog"]:
     try:
+        from hangsafe._base import pythons
+
+        if name := pythons.unknown():
+            sys.stderr.write(f"hangsafe cannot schedule the threads of {name}\n")
+            os._exit(2)
         from hangsafe._explore import start
     except ImportError as error:
         sys.stderr.write(f"hangsafe is not installed for {sys.executable}: {error}\n")

@@ -9,7 +9,6 @@ import time
 
 from hangsafe import _native
 from hangsafe._base import settings
-from hangsafe._base.notices import say_once
 from hangsafe._native import agent as native
 from hangsafe._record import runtime
 from hangsafe._record.agent import enders, parties, timers, turns, waits
@@ -21,8 +20,6 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from types import ModuleType
     from typing import Any
-
-NEWEST_PYTHON = (3, 13)
 
 # Once the module on the left is imported, it is passed to this function of this module of the agent.
 HOOKS = {
@@ -92,23 +89,12 @@ PAUSES: dict[str, Callable[[Any], list[tuple[object, str]]]] = {
 _started = False
 
 
-def start_with_interpreter() -> None:
-    arguments = sys.orig_argv[1:]
-    is_watcher = "hangsafe_watchdog" in arguments[:3] or "hangsafe" in map(os.path.basename, arguments[:1])
-    if not is_watcher:
-        start()
-
-
 def start() -> bool:
     """Whether this call turned it on."""
     global _started
     if _started:
         return False
     _started = True
-    if sys.version_info[:2] > NEWEST_PYTHON or "t" in sys.abiflags:
-        say_once(f"the agent does not know Python {sys.version.split()[0]}, so this job is only watched from outside.")
-        return False
-
     arguments = sys.orig_argv[1:]
     runtime.small_journal = any(word.startswith("from multiprocess") for word in arguments)
     runtime.lazy_watchdog = bool(settings.current().watcher)

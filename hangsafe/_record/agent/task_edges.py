@@ -74,10 +74,7 @@ class Survey:
     """One look at a loop's tasks."""
 
     def __init__(self, loop: Any) -> None:
-        module = sys.modules["asyncio.tasks"]
-        everything = module._scheduled_tasks if hasattr(module, "_scheduled_tasks") else module._all_tasks
-        listed = [each() for each in list(islice(everything.data, _MOST_LISTED))]
-        listed = [task for task in listed if task is not None and task._loop is loop]
+        listed = _tasks_of(loop)
         self._pending = [task for task in listed if not task.done()]
         self._unread: list[_native.Node] = []
         for task in [task for task in listed if task.done() and task._exception][:4]:
@@ -151,6 +148,21 @@ class Survey:
         if id(task) not in self._reach:
             self._reach[id(task)] = within_reach(frames) if time.thread_time() < self._stop_at else set()
         return key in self._reach[id(task)]
+
+
+def _tasks_of(loop: Any) -> list[Any]:
+    """Some of them, those that have failed included."""
+    module = sys.modules["asyncio.tasks"]
+    if sys.version_info < (3, 14):
+        everything = module._scheduled_tasks if hasattr(module, "_scheduled_tasks") else module._all_tasks
+        listed = [each() for each in list(islice(everything.data, _MOST_LISTED))]
+        return [task for task in listed if task is not None and task._loop is loop]
+    # Only the pending ones are listed now, so the others are those that their variables hold.
+    pending = list(islice(module.all_tasks(loop), _MOST_LISTED))
+    frames = (frame for task in pending[:MOST_TASKS] for frame in frames_of(task))
+    values = [value for frame in frames for value in native.variables_of(frame).values()]
+    values += [item for each in values if type(each) in (list, set, tuple) for item in islice(each, MOST_TASKS)]
+    return list(dict.fromkeys([*pending, *(each for each in values if type(each) is module.Task and each.done())]))
 
 
 def _unfinished(futures: Any) -> list[Any]:
