@@ -9,6 +9,12 @@ find_package(Threads REQUIRED)
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 
+include(CheckCXXSymbolExists)
+check_cxx_symbol_exists(gettid unistd.h HAS_GETTID)
+if(NOT HAS_GETTID)
+  add_compile_options(-include ${CMAKE_SOURCE_DIR}/csrc/old_glibc.h)
+endif()
+
 file(GLOB core CONFIGURE_DEPENDS csrc/journal/*.cpp csrc/graph/*.cpp csrc/watchdog/*.cpp csrc/engine/*.cpp)
 file(GLOB bindings CONFIGURE_DEPENDS csrc/bindings/*.cpp)
 file(GLOB agent CONFIGURE_DEPENDS csrc/agent/*.cpp)

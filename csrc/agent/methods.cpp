@@ -41,7 +41,7 @@ class Changes {
 };
 
 // One instance for each type, as each has functions of its own to call.
-enum class Type { lock, rlock, semaphore };
+enum class Type { lock, lock_by_old_name, rlock, semaphore };
 
 // From Python 3.15 on, threading's locks take their arguments as an array.
 #if PY_VERSION_HEX < 0x030f0000
@@ -358,7 +358,8 @@ void take_over_locks(py::handle lock_type, py::handle rlock_type) {
   without_blocking = py::make_tuple(false).release().ptr();
   Changes changes;
   add_lock_methods<Type::lock, Grip::plain, Grip::with_block>(changes, lock_type);
-  changes.add<Acquire>(lock_type, "acquire_lock", kAcquireFlags, &acquire_lock<Type::lock, Grip::plain>, Lock::acquire);
+  changes.add<Acquire>(lock_type, "acquire_lock", kAcquireFlags, &acquire_lock<Type::lock_by_old_name, Grip::plain>,
+                       Real<Type::lock_by_old_name>::acquire);
   changes.add(lock_type, "release_lock", METH_NOARGS, &release_lock<Lock::release, false>, Lock::release);
   add_lock_methods<Type::rlock, Grip::reentrant, Grip::reentrant>(changes, rlock_type);
   changes.add(rlock_type, "_release_save", METH_NOARGS, &release_lock<real_release_save, true>, real_release_save);
