@@ -66,7 +66,8 @@ class Collector:
             self.hosts.close()
         elif time.monotonic() - self._linked_at >= 0.5:
             self._linked_at = time.monotonic()
-            self.hosts.follow(self.ranks(), (each for seen in self._dead.ranks for each in seen.members(0)))
+            worlds = (Node(node.data, 0) for seen in self._dead.ranks for node in seen.nodes if node.kind == "world")
+            self.hosts.follow(self.ranks(), (each for world in worlds for each in members_of([world], 0)))
 
     def oldest_wait(self) -> float:
         """Seconds. Infinite while other hosts are part of a wait, since their answers take time too."""

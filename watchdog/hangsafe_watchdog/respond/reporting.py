@@ -50,6 +50,8 @@ def sighting(hang: Hang, job: Job, journals: Journals) -> model.Report:
     main_pid = 0 if process.pid == job.process.pid else job.process.pid
     with quoting(job, journals, process):
         report = describe(hang, model.Job(job.name, process.pid, main_pid))
+    if (at_fault := ranks_at_fault(hang)) and all(member.host for member in at_fault):
+        report.job = model.Job(job.name, job.process.pid)  # it is held up in no process of this host
     pids = {node.pid for node in hang.reached}
     concerned = [journal for journal in journals if journal.pid in pids]
     report.events = events_before(hang.graph, hang.reached, _snapshots(concerned[: stacks.MAX_PROCESSES]))

@@ -83,7 +83,7 @@ class Responder:
             return
         report.environment = environment_of(self._job, process)
         report = self._finished(report, Incident(os.urandom(6).hex(), report.verdict, report.cause.kind))
-        if not self._job.discovered:
+        if not self._job.discovered and (is_news or not self._job.ranks):
             say(report.summary)  # whoever is at the job's terminal has usually done it
         if is_news:
             (self._publish if self._job.discovered else self._keep)(report)
