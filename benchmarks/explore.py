@@ -22,9 +22,9 @@ HANGSAFE = [sys.executable, "-m", "hangsafe_watchdog"]
 HUNG, LEAST_SHARE = 124, 0.75
 PLAIN_HANG_S = 10  # Far longer than any of the programs takes.
 
-# It runs a function, so the script becomes one. Modules are imported afresh, so that their locks are its own.
+# It runs a function, so the script becomes one. Pools and logging cannot be imported while it patches `threading`.
 INTERLEAVE = """
-import itertools, runpy, sys, interleave_test
+import concurrent.futures.thread, itertools, logging, runpy, sys, interleave_test
 script, sys.argv = sys.argv[1], sys.argv[1:]
 for seed in itertools.count():
     try:

@@ -26,6 +26,7 @@ _LEAST_TIME_LIMIT_S = 10.0
 _FIRST_LEAP_LIMIT, _MOST_SEEKING_RUNS, _SEEK_FOR_S = 1000, 30, 4.0
 _COLLECT_WITHIN_S = 600.0
 _SHRINK_FOR_S = 6.0
+_FEW_SWITCHES, _MOST_SIMPLER_SEEDS = 2, 200
 _STALL_AFTER_S = 0.5  # For a hang of which the scheduler is certain.
 _UNSURE_STALL_AFTER_S, _FIRST_RUN_STALL_AFTER_S = 2.0, 8.0
 # Many programs guard a wait with a long timeout and raise. If they then hang, the exception is the thing to report.
@@ -211,7 +212,7 @@ class Search:
         self._show("shrinking a schedule that hangs")
         searched_for = self.result.seconds
         found = plan.following(run.made())
-        fewest = plan.following(self._shrunk(found, run))
+        fewest = self._simplest(found, run)
         if run.end == "endless" and self._longest:
             # Once with a higher limit, so that a run is not called endless for being long.
             patient = replace(fewest, repetition_limit=10 * plan.repetition_limit)
@@ -248,16 +249,29 @@ class Search:
                 return
         self.result.failures[run.failure] = Failure(run.failure, plan.seed if plan.strategy else None, run.output)
 
-    def _shrunk(self, plan: Plan, run: Run) -> list[Switch]:
+    def _simplest(self, found: Plan, run: Run) -> Plan:
+        """A hang in a loop's tenth turn needs the switches that led there, so other seeds get a short try too."""
         ten_runs = 10 * self._usual.seconds * (self._usual.end == "finished")
         until = Until(_SHRINK_FOR_S + min(ten_runs, self._seconds / 4))
-        patience = min(plan.patience, 0.2 + 2 * self._longest.seconds) if self._longest else plan.patience
+        patience = min(found.patience, 0.2 + 2 * self._longest.seconds) if self._longest else found.patience
 
-        def attempt(switches: list[Switch]) -> list[Switch] | None:
-            again = self._runners[0].run(replace(plan, switches=switches, patience=patience), until)
+        def attempt(plan: Plan) -> list[Switch] | None:
+            again = self._runners[0].run(replace(plan, patience=patience), until)
             return again.made() if _may_hang(again) and again.end == run.end else None
 
-        return shrink(plan.switches, attempt)
+        def shrunk(plan: Plan, switches: list[Switch]) -> Plan:
+            return plan.following(shrink(switches, lambda fewer: attempt(plan.following(fewer))))
+
+        best = shrunk(found, found.switches)
+        deadline = time.monotonic() + _SHRINK_FOR_S / 2
+        with contextlib.suppress(Stopped):
+            for seed in range(found.seed + 1, found.seed + _MOST_SIMPLER_SEEDS):
+                if len(best.switches) <= _FEW_SWITCHES or time.monotonic() > deadline:
+                    break
+                other = replace(found, seed=seed, switches=[], strategy=draw_strategy(seed, self._usual))
+                if (made := attempt(other)) is not None:
+                    best = min(best, shrunk(other, made), key=lambda plan: len(plan.switches))
+        return best
 
     def _confirmed(self, plan: Plan, run: Run) -> tuple[Report | None, bool]:
         """The report, if it hangs for real, and whether the scheduler gave up at all."""
