@@ -1,16 +1,11 @@
 """Each adapter against its real library. `.ci/run` installs those and runs this file; `make test` does not."""
 
-import sys
-
 import pytest
 
-from tests.adapters.programs import NOTEBOOK, PROGRAMS
+from tests.adapters.programs import NOTEBOOK, ON_LOOPBACK, PROGRAMS
 from tests.jobs import Job, blamed_lines, run
 
 WATCH = ["--stall-after=2", "--kill-after=2", "--on-hang=kill"]
-# Some of them look for a cloud or a route as they start.
-_LOOPBACK_UP = "import fcntl, os, socket, sys; fcntl.ioctl(socket.socket(), 0x8914, b'lo'.ljust(16, b'\\0') + b'\\1' + bytes(23)); os.execv(sys.argv[1], sys.argv[1:])"  # noqa: E501
-ALONE = ["unshare", "--map-root-user", "--net", sys.executable, "-c", _LOOPBACK_UP]
 
 pytestmark = pytest.mark.timeout(240)
 
@@ -25,7 +20,7 @@ def the_hang(job):
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_it_is_left_alone_until_it_hangs_and_then_the_line_is_named(tmp_path, name):
     source, cause, words = PROGRAMS[name]
-    with Job(tmp_path, source, watch=WATCH, prefix=ALONE, timeout=200) as job:
+    with Job(tmp_path, source, watch=WATCH, prefix=ON_LOOPBACK, timeout=200) as job:
         report = the_hang(job)
     assert "healthy" in job.stdout, job.stderr
     assert (report["cause"]["kind"], blamed_lines(report)) == (cause, {job.line("# blamed")}), report["summary"]
@@ -33,7 +28,7 @@ def test_it_is_left_alone_until_it_hangs_and_then_the_line_is_named(tmp_path, na
 
 
 def test_a_cell_is_reported_with_its_number_and_source(tmp_path):
-    with Job(tmp_path, NOTEBOOK, watch=WATCH, prefix=ALONE, timeout=200, env={"TMPDIR": str(tmp_path)}) as job:
+    with Job(tmp_path, NOTEBOOK, watch=WATCH, prefix=ON_LOOPBACK, timeout=200, env={"TMPDIR": str(tmp_path)}) as job:
         report = the_hang(job)
     assert report["summary"].startswith("Cell 2 has waited") and "at cell 2:2" in report["summary"]
     assert [site["code"] for site in report["cause"]["sites"]] == ["jobs.get()"]

@@ -1,5 +1,15 @@
 """For each library: a program that is healthy for a while, prints "healthy", and then hangs at `# blamed`."""
 
+import sys
+
+# Goes before a command. Some of the libraries look for a cloud or a route as they start.
+_BRING_UP = """
+import fcntl, os, socket, struct, sys
+fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH22x", b"lo", 1))  # SIOCSIFFLAGS, IFF_UP
+os.execv(sys.argv[1], sys.argv[1:])
+"""
+ON_LOOPBACK = ["unshare", "--map-root-user", "--net", sys.executable, "-c", _BRING_UP]
+
 # Its sleep is in an orphan, so that it excuses nothing.
 CLIENT = """
 import os, socket, sys
