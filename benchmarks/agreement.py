@@ -1,7 +1,6 @@
-"""Checks hangsafe's loss and gradients, from a replayed step, against PyTorch's.
+"""Checks hangsafe's loss and each parameter's gradient, from a replayed step, against PyTorch's.
 
-Rounding to float16 moves a deep untrained network's gradients a long way. So the reference is PyTorch in float32, and
-hangsafe may be about as far from it as PyTorch's own float16 is.
+The reference is PyTorch in float32, and hangsafe may be about as far from it as PyTorch's own mixed precision is.
 """
 
 from __future__ import annotations
@@ -10,43 +9,82 @@ from typing import Any
 
 import numpy as np
 import torch
-from workloads import make_loss, model_and_batch
+from workloads import WORKLOADS, make_loss, model_and_batch
 
 import hangsafe as hs
 
 LOSS_SCALE = 128.0
+Gradients = dict[str, np.ndarray]
 
 
-def _loss_and_gradients(framework: Any, model: Any, images: Any, labels: Any, mixed: bool) -> tuple[float, np.ndarray]:
+def _condition(model: Any) -> None:
+    """Gives norms weights that matter, and biases that leave most ReLUs open.
+
+    As it is initialised, a deep network with batch norms turns rounding into an error as large as the gradient, which
+    would hide any fault.
+    """
+    for module in model.modules():
+        if "Norm" in type(module).__name__:
+            torch.nn.init.uniform_(module.weight, 0.3, 0.6)
+            if getattr(module, "bias", None) is not None:
+                torch.nn.init.uniform_(module.bias, 0.6, 1.2)
+
+
+def _loss_and_gradients(
+    framework: Any, name: str, model: Any, inputs: Any, labels: Any, mixed: bool
+) -> tuple[float, Gradients]:
     for module in model.modules():
         if type(module).__name__.startswith("Dropout"):
             module.eval()
-    loss = make_loss(framework, model, mixed)
+    loss = make_loss(framework, name, model, mixed)
+    if not WORKLOADS[name].is_text:  # images of noise all pool to the same features, which a norm cannot tell apart
+        tints = np.random.default_rng(0).integers(-2, 3, (len(inputs), 3, 1, 1))
+        inputs = (inputs + framework.tensor(tints, device="cuda")).to(inputs.dtype if mixed else framework.float32)
 
     def step() -> Any:
         model.zero_grad()
-        value = loss(images if mixed else images.float(), labels)
+        value = loss(inputs, labels)
         (value * LOSS_SCALE).backward()
         return value.detach()
 
     if framework is hs:
         step = hs.capture(step)
         step(), step()
-    value = step().item()
-    gradients = [weight.grad.cpu().numpy().ravel() for _, weight in sorted(model.named_parameters())]
-    return value, np.concatenate(gradients).astype(np.float64)
+    return step().item(), {key: weight.grad.cpu().numpy() for key, weight in model.named_parameters()}
+
+
+def _errors(got: Gradients, expected: Gradients) -> dict[str, float]:
+    """Relative to each gradient's own size, or for one that is all but zero, to a tenth of the usual size."""
+
+    def size(values: np.ndarray) -> float:
+        return float(np.sqrt(np.mean(np.square(values))))
+
+    sizes = {key: size(values) for key, values in expected.items()}
+    least = float(np.median(list(sizes.values()))) / 10
+    return {key: size(got[key] - values) / max(sizes[key], least) for key, values in expected.items()}
 
 
 def check(name: str) -> dict[str, Any]:
     torch.backends.cudnn.allow_tf32 = False
-    theirs, ours = model_and_batch(torch, name), model_and_batch(hs, name)
+    batch = max(WORKLOADS[name].batch // 4, 8)
+    theirs, ours = (model_and_batch(framework, name, batch) for framework in (torch, hs))
+    _condition(theirs[0])
     ours[0].load_state_dict({key: value.cpu().numpy() for key, value in theirs[0].state_dict().items()})
-    loss, gradients = _loss_and_gradients(torch, *theirs, mixed=False)
-    errors = {}
-    for framework, inputs in ((torch, theirs), (hs, ours)):
-        value, got = _loss_and_gradients(framework, *inputs, mixed=True)
-        errors[f"{framework.__name__}_loss_error"] = abs(value / loss - 1)
-        errors[f"{framework.__name__}_gradient_error"] = np.linalg.norm(got - gradients) / np.linalg.norm(gradients)
-    allowed = 1.5 * errors["torch_gradient_error"] + 0.01
-    agrees = errors["hangsafe_loss_error"] < 0.005 and errors["hangsafe_gradient_error"] < allowed
-    return {**errors, "agrees": bool(agrees), "gpu": hs.cuda.get_device_name()}
+    loss, expected = _loss_and_gradients(torch, name, *theirs, mixed=False)
+    peer = _errors(_loss_and_gradients(torch, name, *theirs, mixed=True)[1], expected)
+    del theirs
+    torch.cuda.empty_cache()
+    value, gradients = _loss_and_gradients(hs, name, *ours, mixed=True)
+    own, loss_error = _errors(gradients, expected), abs(value / loss - 1)
+    # One small gradient's error is a matter of luck, so each is held to the peer's worst among those of its kind.
+    kinds = {key: (key.rpartition(".")[2], values.shape) for key, values in expected.items()}
+    allowed = {key: 2 * max(peer[other] for other in peer if kinds[other] == kinds[key]) + 0.02 for key in peer}
+    worst = max(own, key=lambda key: own[key] / allowed[key])
+    return {
+        "hangsafe_loss_error": loss_error,
+        "hangsafe_gradient_error": float(np.median(list(own.values()))),
+        "torch_gradient_error": float(np.median(list(peer.values()))),
+        "nearest_to_failing": {"parameter": worst, "error": own[worst], "allowed": allowed[worst]},
+        "agrees": loss_error < 0.002 and all(own[key] < allowed[key] for key in own),
+        "gpu": hs.cuda.get_device_name(),
+    }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -17,16 +18,17 @@ class Runner(NamedTuple):
     step: Callable[[], Any]  # returns the loss
     synchronize: Callable[[], object]
     peak_bytes: Callable[[], int]
+    empty_cache: Callable[[], object] = lambda: None
 
 
 def hangsafe(name: str, captured: bool = True) -> Runner:
     import hangsafe as hs
 
-    model, images, labels = model_and_batch(hs, name)
-    step = make_step(hs, model, make_loss(hs, model))
+    model, inputs, labels = model_and_batch(hs, name)
+    step = make_step(hs, name, model, make_loss(hs, name, model))
     if captured:
         step = hs.capture(step)
-    return _runner(lambda: step(images, labels), hs.cuda)
+    return _runner(lambda: step(inputs, labels), hs.cuda)
 
 
 def _runner(step: Callable[[], Any], cuda: Any) -> Runner:
@@ -38,29 +40,30 @@ def _runner(step: Callable[[], Any], cuda: Any) -> Runner:
             step()
         return cuda.max_memory_reserved()
 
-    return Runner(step, cuda.synchronize, peak_bytes)
+    return Runner(step, cuda.synchronize, peak_bytes, cuda.empty_cache)
 
 
 def pytorch(name: str, graphed: bool = False, compiled: bool = False) -> Runner:
     import torch
 
     torch.backends.cudnn.benchmark = True
-    model, images, labels = model_and_batch(torch, name)
-    loss = make_loss(torch, model)
-    step = make_step(torch, model, torch.compile(loss) if compiled else loss)
-    graph, losses = torch.cuda.CUDAGraph(), []
+    model, inputs, labels = model_and_batch(torch, name)
+    loss = make_loss(torch, name, model)
+    step = make_step(torch, name, model, torch.compile(loss) if compiled else loss)
+    graph, calls, losses = torch.cuda.CUDAGraph(), itertools.count(), []
     warm_up = torch.cuda.Stream()
 
     def eager() -> Any:
-        losses[:] = [step(images, labels)]
+        losses[:] = [step(inputs, labels)]
         return losses[0]
 
     def replay() -> Any:
-        if not losses:
+        call = next(calls)
+        if call < 3:
             warm_up.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(warm_up):
-                for _ in range(3):
-                    eager()
+                return eager()
+        if call == 3:
             with torch.cuda.graph(graph):
                 eager()
         graph.replay()
@@ -95,12 +98,14 @@ def seconds_for(runner: Runner, steps: int) -> float:
     return time.perf_counter() - start
 
 
-def measure(runner: Runner, rounds: int = ROUNDS) -> dict[str, float]:
+def measure(runner: Runner, after_first_step: Callable[[], object] = lambda: None) -> dict[str, float]:
     runner.synchronize()
     first = seconds_for(runner, 1)
+    runner.empty_cache()
+    after_first_step()
     warm_up = first + seconds_for(runner, 4)
     steps = max(int(ROUND_SECONDS * 3 / seconds_for(runner, 3)), 3)
-    times = [1000 * seconds_for(runner, steps) / steps for _ in range(rounds)]
+    times = [1000 * seconds_for(runner, steps) / steps for _ in range(ROUNDS)]
     return {
         "median_ms": statistics.median(times),
         "min_ms": min(times),

@@ -15,7 +15,7 @@ STEPS = 3
 
 def family(name: str) -> str:
     own = re.match(r"void (\w+)<.*\(Mark\b", name)
-    return own[1] if own else "cuDNN and cuBLAS"
+    return own[1] if own else "cuDNN's attention" if re.search("sdpa|fmha|flash", name) else "cuDNN and cuBLAS"
 
 
 def kernels(runner: contenders.Runner) -> list[tuple[str, float, float]]:

@@ -16,7 +16,7 @@ import cupy
 
 import hangsafe as hs
 from hangsafe import nn, optim
-from hangsafe._device.cuda import compiler, cudnn_plans, kernel, memory
+from hangsafe._device.cuda import attention, compiler, cudnn_plans, kernel, memory
 from hangsafe.nn import functional as F
 
 launched: set[str] = set()
@@ -37,6 +37,7 @@ def unpool() -> None:
 def leave_out_cudnn() -> None:
     """Its kernels are not ours to check, and racecheck faults in some of them."""
     cudnn_plans.convolve = lambda queue, problem, addresses: False
+    attention.build = lambda queue, problem: None
 
 
 def train(channels: int, size: tuple[int, int], dtype: Any, rule: Any) -> None:
@@ -61,6 +62,26 @@ def convolve_pointwise(depth: int, filters: int, size: int) -> None:
     F.batch_norm(F.conv2d(x, weight), None, None, training=True).sum().item()
 
 
+def convolve_depthwise(channels: int, size: int, stride: int) -> None:
+    layer = nn.Conv2d(channels, channels, size, stride, size // 2, groups=channels).to("cuda", hs.bfloat16)
+    layer(hs.randn(5, channels, 13, 18, device="cuda").bfloat16().requires_grad_()).sum().backward()
+
+
+def train_fused() -> None:
+    """Only a captured step has generated kernels. Its first run launches them with no graph."""
+    gpt, tokens = hs.models.GPT2(1, 5, 200, 2051, 67).cuda(), hs.randint(0, 2051, (3, 67)).cuda()
+    stem = nn.Sequential(nn.Conv2d(3, 20, 3), nn.BatchNorm2d(20), nn.SiLU()).cuda()
+
+    def step() -> None:
+        with hs.autocast("cuda", dtype=hs.bfloat16):
+            x = stem(hs.randn(5, 3, 23, 29, device="cuda"))
+            x = hs.cat([x * F.adaptive_avg_pool2d(x, 1).sigmoid(), F.interpolate(x, (21, 27), mode="bilinear")], 1)
+            loss = F.cross_entropy(gpt(tokens).flatten(0, 1), tokens.flatten()) + x.softmax(1).square().mean()
+        loss.backward()
+
+    hs.capture(step)()
+
+
 def main() -> int:
     unpool()
     leave_out_cudnn()
@@ -71,6 +92,12 @@ def main() -> int:
     train(5, (21, 23), hs.float64, optim.SGD)
     convolve_pointwise(64, 192, 231)
     convolve_pointwise(128, 512, 199)
+    convolve_depthwise(100, 3, 2)
+    convolve_depthwise(44, 5, 1)
+    train_fused()
+    hs.arange(300, device="cuda").flip(0).sort().values.index_put_(
+        (hs.tensor([2, 2]).cuda(),), hs.tensor([1, 2]).cuda()
+    )
     hs.cuda.synchronize()
     sources = "".join(path.read_text() for path in compiler.SOURCES.glob("*.cu"))
     missed = set(re.findall(r"(\w+)\(Mark mark\b", sources)) - launched - {"delay"}  # which touches no memory

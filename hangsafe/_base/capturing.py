@@ -19,7 +19,9 @@ class CaptureError(RuntimeError):
 class CapturedStep:
     """The host's part in one run of a step."""
 
-    def __init__(self) -> None:
+    def __init__(self, fuses: bool = False) -> None:
+        self.fuses = fuses
+        self.deferring: Any = None  # the GPU's record of the ops that it has put off, once there is one
         self.guards: dict[tuple[int, str], tuple[object, str, Any]] = {}
         self.assigned: dict[tuple[int, str], tuple[object, str, Any]] = {}  # with the value that was replaced
         self.actions: list[Callable[[], None]] = []
@@ -37,6 +39,10 @@ class CapturedStep:
             raise error
         # A step on the CPU just runs, so the refusal only counts if a GPU op follows.
         self._refusal = error
+
+    def launch_the_rest(self) -> None:
+        if self.deferring is not None:
+            self.deferring.finish()
 
     def note_gpu(self, backend: object) -> None:
         if self.gpu is not None:

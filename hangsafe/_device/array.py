@@ -6,7 +6,7 @@ import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from hangsafe._device.dtypes import DType
 from hangsafe._device.layout import Shape
@@ -16,6 +16,25 @@ if TYPE_CHECKING:
     from hangsafe.engine import Var
 
 _var_creation = threading.Lock()
+LATER = object()
+
+
+class Reader(Protocol):
+    def launch(self) -> Any:
+        """Gives LATER to be called for the next write too."""
+
+
+class _Readers(set["weakref.ref[Reader]"]):
+    def __call__(self) -> None:
+        staying: set[weakref.ref[Reader]] = set()
+        # A launch can wait for another thread, which may add a reader meanwhile.
+        while due := self - staying:
+            for ref in due:
+                reader = ref()
+                if reader is not None and reader.launch() is LATER:
+                    staying.add(ref)
+                else:
+                    self.discard(ref)
 
 
 class Storage:
@@ -35,7 +54,7 @@ class Storage:
             self.var._wait_to_read()
 
     def before_write(self) -> None:
-        self._retire_value()
+        self.retire_value()
         if self.var is not None:
             self.var._wait_to_write()
 
@@ -44,7 +63,7 @@ class Storage:
         if isinstance(self.var, _PutOff):
             self.var.carry_out()
         if write:
-            self._retire_value()
+            self.retire_value()
         with _var_creation:
             if self.var is None:
                 from hangsafe.engine import Var
@@ -54,10 +73,17 @@ class Storage:
 
     def put_off(self, write: Callable[[], object]) -> None:
         """Ends the present value now, and calls `write` for the next only when the memory is reached for."""
-        self._retire_value()
+        self.retire_value()
         self.var = _PutOff(self, write)
 
-    def _retire_value(self) -> None:
+    def launch_before_overwrite(self, reader: Reader) -> None:
+        """Calls `reader.launch()` before the next write, if the reader is still alive then."""
+        readers: Any = self.on_overwrite
+        if readers is None:
+            readers = vars(self).setdefault("on_overwrite", _Readers())
+        readers.add(weakref.ref(reader, readers.discard))
+
+    def retire_value(self) -> None:
         if self.on_overwrite is not None:
             self.on_overwrite()
         self.version += 1

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
+from hangsafe._base import capturing
 from hangsafe._device import layout
 from hangsafe._device.array import Array
 from hangsafe._device.dtypes import DType
@@ -54,6 +55,12 @@ def cast(x: Array, dtype: DType) -> Array:
 def write(target: Array, value: Array | Scalar) -> Array:
     target.backend.map("copy", (value,), target.shape, target.dtype, target)
     return target
+
+
+def plus_bias(fresh: Array, bias: Array) -> Array:
+    """Overwrites `fresh`, except in a step that fuses, where the sum costs nothing until it is read."""
+    step = capturing.thread.step
+    return fresh.backend.map("add", (fresh, bias), fresh.shape, fresh.dtype, None if step and step.fuses else fresh)
 
 
 def copy(x: Array, strides: Shape | None = None, dtype: DType | None = None) -> Array:

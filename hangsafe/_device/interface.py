@@ -128,8 +128,11 @@ class Backend(Protocol):
         An arg op gives the first best position, counted row-major over `axes`.
         """
 
-    def matmul(self, a: Array, b: Array) -> Array:
-        """(..., m, k) times (..., k, n): floats of one type, with equal leading shapes."""
+    def matmul(self, a: Array, b: Array, bias: Array | None = None, wanted: DType | None = None) -> Array:
+        """(..., m, k) times (..., k, n), plus a `bias` of n: floats of one type, with equal leading shapes.
+
+        The result has their type, or `wanted` if the back end can give that at no cost. The bias may be wider.
+        """
 
     def gather(self, x: Array, axis: int, index: Array) -> Array:
         """The elements of `x` at the int64 `index` along `axis`. Both have the same size on every other axis.

@@ -1,10 +1,10 @@
-"""Which tensors share memory, and what must happen before that memory is overwritten."""
+"""Which tensors share memory."""
 
 from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING
 
 from hangsafe._device.array import Storage
 from hangsafe._device.layout import Shape
@@ -87,27 +87,6 @@ def note_view(base: Tensor, view: Tensor, own_backward: bool = False) -> Tensor:
     if own_backward:
         family.is_sealed = True
     return note_shared(base, view)
-
-
-class Reader(Protocol):
-    def launch(self) -> Any: ...
-
-
-class _Readers(set["weakref.ref[Reader]"]):
-    def __call__(self) -> None:
-        # A launch can wait for another thread, which may add a reader meanwhile.
-        while self:
-            for ref in self.copy():
-                reader = ref()
-                if reader is not None:
-                    reader.launch()
-                self.discard(ref)
-
-
-def launch_before_overwrite(storage: Storage, reader: Reader) -> None:
-    """Calls `reader.launch()` before the storage's next write, if the reader is still alive then."""
-    readers = vars(storage).setdefault("on_overwrite", _Readers())
-    readers.add(weakref.ref(reader, readers.discard))
 
 
 def changes_unseen(storage: Storage) -> bool:

@@ -50,7 +50,8 @@ class _Conditions:
         """The key already describes the `arguments`."""
         self.key = key
         self.gpu = run.gpu
-        self.room = run.gpu.queue().outside.pool.take_swing()
+        gradients = [getattr(owner, name) for owner, name, _ in run.assigned.values() if name == "_grad"]
+        self.room = run.gpu.queue().outside.pool.take_swing(each.nbytes for each in gradients if each is not None)
         described = {id(x) for x in arguments if _is_copied_in(x)}
         # Held weakly, to notice when the program has replaced a tensor or a module that the step uses.
         self._guards = [
@@ -115,6 +116,7 @@ class _History:
                 if not isinstance(leaf, Hashable):
                     capturing.refuse(f"an argument of type {type(leaf).__name__}", "pass a tensor on the GPU")
             result = run(leaves)
+            recorded.launch_the_rest()
             if recorded.gpu is None:
                 return result
             outputs, structure = _outputs(result)
@@ -149,6 +151,7 @@ class _Replay:
                 with self.graph.capture(rehearsal.room):
                     outputs, self._structure = _outputs(run([stand_ins.get(id(leaf), leaf) for leaf in leaves]))
                     self._outputs = [x._array if isinstance(x, Tensor) else x for x in outputs]
+                    recorded.launch_the_rest()
             except BaseException:
                 for owner, attribute, previous in recorded.assigned.values():  # to results that were never computed
                     setattr(owner, attribute, previous)
@@ -193,11 +196,13 @@ class _Replay:
 
 @contextlib.contextmanager
 def _recorded() -> Iterator[CapturedStep]:
-    capturing.thread.step = recorded = CapturedStep()
+    capturing.thread.step = recorded = CapturedStep(settings.current().fusion)
     try:
         yield recorded
     finally:
         capturing.thread.step = None
+        if recorded.deferring is not None:
+            recorded.deferring.close()
 
 
 def _is_copied_in(leaf: object) -> bool:

@@ -16,7 +16,7 @@ from hangsafe._device.array import Array
 from hangsafe._device.interface import Skip, Window
 from hangsafe._device.layout import Shape
 from hangsafe._tensor import norm_gradients
-from hangsafe._tensor.aliasing import changes_unseen, launch_before_overwrite
+from hangsafe._tensor.aliasing import changes_unseen
 from hangsafe._tensor.graph import Edge, Node, edges_of
 from hangsafe._tensor.modes import state
 from hangsafe._tensor.tensor import Tensor, deferred
@@ -53,9 +53,9 @@ class Deferred:
         self.count = count
         self.outcome: tuple[Array, Node | None]
         self.lock = threading.Lock()
-        launch_before_overwrite(x.storage, self)
+        x.storage.launch_before_overwrite(self)
         if skip is not None:
-            launch_before_overwrite(skip.values.storage, self)
+            skip.values.storage.launch_before_overwrite(self)
 
     def tensor(self) -> Tensor:
         return deferred(self, self.edges is not _NO_EDGES)

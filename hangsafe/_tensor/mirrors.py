@@ -15,7 +15,7 @@ from hangsafe._device import compute, layout
 from hangsafe._device.array import Array, Storage
 from hangsafe._device.layout import Shape
 from hangsafe._tensor import views
-from hangsafe._tensor.aliasing import Family, aliases_of, family_of, launch_before_overwrite, tensors_on
+from hangsafe._tensor.aliasing import Family, aliases_of, family_of, tensors_on
 from hangsafe._tensor.graph import Node
 from hangsafe._tensor.tensor import Tensor
 from hangsafe._tensor.views import Place
@@ -29,7 +29,7 @@ class Mirror:
         self.source = _Side(source, Place.of(x))
         self.copy = _Side(copy, Place(x.shape, layout.row_major(x.shape), y.offset))
         self._is_passing_on = False
-        launch_before_overwrite(x.storage, self)
+        x.storage.launch_before_overwrite(self)
 
     def launch(self) -> None:
         """The source is about to be overwritten."""
@@ -40,7 +40,7 @@ class Mirror:
     def _copy_again(self, source: Array) -> None:
         if (copy := self.copy.array()) is not None:
             compute.write(copy, source)
-            launch_before_overwrite(source.storage, self)
+            source.storage.launch_before_overwrite(self)
 
     def pass_on(self, with_history: bool) -> None:
         """The copy has been overwritten."""
@@ -52,7 +52,7 @@ class Mirror:
             compute.write(source, copy)
         finally:
             self._is_passing_on = False
-            launch_before_overwrite(source.storage, self)
+            source.storage.launch_before_overwrite(self)
         family, own = self.source.family(), self.copy.family()
         if with_history and family is not None and own is not None:
             views.record_write(family, source, views.view_node(own.array, views.root_edge(own), copy))

@@ -1,4 +1,4 @@
-"""Runs the tests of streams, markers, capture and NCCL on the simulated GPU, for machines that have no real one."""
+"""Runs the tests of streams, markers, capture, fusion and NCCL on the simulated GPU, for machines that have no real one."""
 
 import os
 import subprocess
@@ -7,11 +7,16 @@ from pathlib import Path
 
 import pytest
 
+SOME_GENERATED = "layer or pairs or thread or marked or outlives or garbage"  # each new kernel takes a compile
+
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("file", ["cuda/test_capture.py", "cuda/test_streams.py", "dist/test_nccl.py"])
+@pytest.mark.parametrize(
+    "file", ["cuda/test_capture.py", "cuda/test_streams.py", "cuda/test_generated.py", "dist/test_nccl.py"]
+)
 def test_on_the_simulator(file):
-    options = ["-q", "-p", "tests.cuda.simulator", "-p", "no:cacheprovider", "-m", "not hardware"]
+    options = ["-k", SOME_GENERATED] if "generated" in file else []
+    options += ["-q", "-p", "tests.cuda.simulator", "-p", "no:cacheprovider", "-m", "not hardware"]
     command = [sys.executable, "-m", "pytest", *options, f"tests/{file}"]
     env = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
     done = subprocess.run(command, cwd=Path(__file__).parents[2], env=env, capture_output=True, text=True, timeout=580)

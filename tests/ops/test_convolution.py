@@ -32,6 +32,13 @@ CONVOLUTIONS = {
     "groups-odd": ((2, 15, 7, 6), (6, 5, 3, 2), {"stride": 2, "groups": 3}),
     "depthwise": ((2, 64, 7, 7), (64, 1, 3, 3), {"padding": 1, "groups": 64}),
     "depthwise-stride": ((2, 19, 9, 8), (19, 1, 5, 3), {"stride": 2, "padding": 2, "dilation": (1, 2), "groups": 19}),
+    "depthwise-halving": ((3, 12, 11, 14), (12, 1, 3, 3), {"stride": 2, "padding": 1, "groups": 12}),
+    "depthwise-unpadded": ((2, 8, 10, 13), (8, 1, 3, 3), {"stride": 2, "groups": 8}),
+    "depthwise-5x5": ((5, 100, 9, 14), (100, 1, 5, 5), {"padding": 2, "groups": 100}),
+    "depthwise-5x5-halving": ((2, 48, 14, 9), (48, 1, 5, 5), {"stride": 2, "padding": 2, "groups": 48}),
+    "patches": ((2, 3, 18, 24), (8, 3, 8, 8), {"stride": 8, "padding": (1, 0)}),
+    "long-stride": ((4, 48, 72, 14), (64, 48, 16, 1), {"stride": (16, 1)}),
+    "whole-patches": ((2, 3, 32, 24), (8, 3, 16, 8), {"stride": (16, 8)}),
     "depthwise-doubling": ((2, 5, 7, 7), (10, 1, 3, 3), {"groups": 5}),
     "one-output-per-group": ((2, 12, 5, 5), (4, 3, 3, 3), {"groups": 4}),
     "unbatched": ((3, 6, 5), (5, 3, 3, 3), {"padding": 1}),
@@ -86,17 +93,19 @@ def test_conv2d_rounds_a_master_weight_under_autocast(device, half, channels):
 
 
 @pytest.mark.parametrize("changed", [False, True])
-@pytest.mark.parametrize("shape", [(3, 16, 19, 15), (3, 32, 9, 16), (2, 64, 9, 7)], ids=str)
-def test_batch_norm_after_a_narrow_convolution(device, shape, changed):
+@pytest.mark.parametrize(
+    ("shape", "groups"), [((3, 16, 19, 15), 1), ((3, 32, 9, 16), 1), ((2, 64, 9, 7), 1), ((9, 76, 9, 7), 76)], ids=str
+)
+def test_batch_norm_after_a_narrow_convolution(device, shape, groups, changed):
     """On a GPU the convolution leaves the sums that the norm needs, which must not be used once its result changes."""
 
     def layer(m, x, w):
-        y = m.F.conv2d(x, w, padding=1)
+        y = m.F.conv2d(x, w, padding=1, groups=groups)
         if changed:
             y[0] = 7
         return m.F.batch_norm(y, None, None, training=True)
 
-    check(device, layer, shape, (shape[1], shape[1], 3, 3), grad=False, tf32=True, slack=2)
+    check(device, layer, shape, (shape[1], shape[1] // groups, 3, 3), grad=False, tf32=True, slack=2)
 
 
 @pytest.mark.gpu

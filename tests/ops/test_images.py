@@ -119,3 +119,11 @@ def test_layouts(device, case, layout):
 )
 def test_pad(device, case):
     check(device, case, image((2, 3, 5, 6)))
+
+
+@pytest.mark.parametrize("mode", ["nearest", "bilinear"])
+def test_resizing_some_channels_into_a_concatenation(device, mode):
+    def join(m, x, skip):
+        return m.cat([skip, m.F.interpolate(x[:, 8:], scale_factor=2.0, mode=mode)], 1)
+
+    check(device, join, Input((2, 24, 5, 3), layout="channels_last"), Input((2, 8, 10, 6), layout="channels_last"))

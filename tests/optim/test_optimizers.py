@@ -102,6 +102,14 @@ def test_a_state_that_does_not_fit_changes_nothing(spoil, message):
     run.train([5]).assert_matches(Run(hs, "Adam", {}).train([0, 1, 5]))
 
 
+def test_every_element_of_a_large_parameter_moves_once(device):
+    parameters = [hs.zeros(size, device=device, requires_grad=True) for size in (2049, 8192, 21001)]
+    for parameter in parameters:
+        parameter.grad = hs.arange(len(parameter), device=device).float()
+    hs.optim.SGD(parameters, lr=1.0).step()
+    assert all(hs.equal(parameter.detach(), -parameter.grad) for parameter in parameters)
+
+
 def test_momentum_can_start_late(device):
     runs = [Run(hs, "SGD", {"dampening": 0.5}, device), Run(torch, "SGD", {"dampening": 0.5})]
     for run in runs:

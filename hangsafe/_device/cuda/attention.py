@@ -55,6 +55,8 @@ def attention(
         results["stats"] = queue.empty((*shape[:3], 1), dtypes.float32)
     described = {name: (x.shape, x.strides, x.dtype) for name, x in (arrays | results).items()}
     of_gradients = {name: (arrays[of].shape, _dense(*described[of][:2]), q.dtype) for name, of in _GRADIENTS.items()}
+    if apart := _packing(*(arrays[name] for name in "qkv")):
+        of_gradients = dict.fromkeys(_GRADIENTS, described["q"])
     forward = _plan(queue, described, how)
     backward = forward and need_gradient and _plan(queue, described | {"dO": described["o"]} | of_gradients, how)
     if forward is None or backward is None:
@@ -64,7 +66,11 @@ def attention(
     def gradients(grad: CudaArray) -> Sequence[CudaArray]:
         assert backward
         queue = backend.queue()
-        out = {name: queue.empty(shape, dtype, strides) for name, (shape, strides, dtype) in of_gradients.items()}
+        if apart:
+            joint = queue.empty((3, *q.shape), q.dtype, (apart, *q.strides))
+            out = {name: joint.view(q.shape, q.strides, at * apart) for at, name in enumerate(_GRADIENTS)}
+        else:
+            out = {name: queue.empty(shape, dtype, strides) for name, (shape, strides, dtype) in of_gradients.items()}
         _run(queue, backward, arrays | results | {"dO": elementwise.arranged(queue, grad, results["o"].strides)}, out)
         return list(out.values())
 
@@ -88,6 +94,14 @@ def _suits(inputs: Sequence[CudaArray], how: Attention, need_gradient: bool) -> 
 def _dense(shape: Shape, like: Shape) -> Shape:
     """Heads lie inside positions if they do in `like`, so that joining them again needs no copy."""
     return layout.strides_in_order(shape, (0, 2, 1, 3) if like[2] > like[1] else range(4))
+
+
+def _packing(q: CudaArray, k: CudaArray, v: CudaArray) -> int:
+    """How far apart they are, if they are the thirds of one projection. Their gradients then lie the same way."""
+    apart = k.offset - q.offset
+    is_alike = all((x.storage, x.shape, x.strides) == (q.storage, q.shape, q.strides) for x in (k, v))
+    is_packed = is_alike and v.offset - k.offset == apart > 0 and layout.is_dense((3, *q.shape), (apart, *q.strides))
+    return apart if is_packed else 0
 
 
 def _readable(queue: Queue, x: CudaArray) -> CudaArray:

@@ -28,6 +28,7 @@ from hangsafe._device.cuda import (
 )
 from hangsafe._device.cuda.array import CudaArray
 from hangsafe._device.cuda.driver import CudaError, Gpu
+from hangsafe._device.cuda.fusion.deferring import Deferring
 from hangsafe._device.cuda.memory import Memory
 from hangsafe._device.cuda.stream import Queue, Stream
 from hangsafe._device.dtypes import DType
@@ -82,6 +83,15 @@ class CudaBackend:
             self.gpu.activate()
         return queue
 
+    def deferring(self) -> Deferring | None:
+        """What puts ops off in order to fuse them, if this thread is in a step that fuses."""
+        step = capturing.thread.step
+        if step is None or not step.fuses:
+            return None
+        if step.deferring is None:
+            step.deferring = Deferring(self.queue())
+        return step.deferring
+
     def _borrow_stream(self) -> Stream:
         if os.getpid() != self._process:
             raise CudaError('CUDA cannot be used in a forked child of a process that used it: start it with "spawn"')
@@ -123,7 +133,8 @@ class CudaBackend:
         self._thread.queue = None
 
     def empty(self, shape: Shape, dtype: DType, strides: Shape | None = None) -> CudaArray:
-        return self.queue().empty(shape, dtype, strides)
+        queue, deferring = self.queue(), self.deferring()
+        return (deferring and deferring.empty(shape, dtype, strides)) or queue.empty(shape, dtype, strides)
 
     from_host = transfer.from_host
     to_host = transfer.to_host

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from hangsafe._device import dtypes
+from hangsafe._device import compute, dtypes
 from hangsafe._device.cuda import elementwise
 from hangsafe._device.cuda.array import CudaArray
 from hangsafe._device.cuda.elementwise import arranged, as_image, new_image
@@ -15,7 +15,7 @@ from hangsafe._device.cuda.kernel import THREADS, Kernel, blocks_for, kernel
 from hangsafe._device.cuda.stream import SCRATCH_WORDS, Queue
 from hangsafe._device.dtypes import DType
 from hangsafe._device.interface import NormGradients
-from hangsafe._device.layout import Shape
+from hangsafe._device.layout import Shape, channels_last
 
 if TYPE_CHECKING:
     from hangsafe._device.cuda.backend import CudaBackend
@@ -117,7 +117,11 @@ def batch_norm_statistics(
 def batch_norm_apply(
     backend: CudaBackend, x: CudaArray, statistics: CudaArray, skip: Any, relu: bool, need_mask: bool
 ) -> tuple[CudaArray, CudaArray | None]:
-    queue = backend.queue()
+    queue, deferring = backend.queue(), backend.deferring()
+    if deferring and skip is None and not relu and deferring.is_large(x.shape):  # so that any activation can join it
+        mean, _, scale, bias = _rows(statistics)
+        scaled = _each("mul", _each("sub", x, mean), scale)
+        return _as_deferred_image(backend, "add", (scaled, bias), x), None
     kind = "no_skip" if skip is None else "plain_skip" if skip.statistics is None else "normalized_skip"
     launch, grid, rows, channels, lanes = _plan("norm_apply", x.shape, x.dtype, queue.gpu.multiprocessors, kind, relu)
     out, mask = new_image(queue, x.shape, x.dtype), None
@@ -136,7 +140,9 @@ def batch_norm_sums(
     mask: CudaArray | None,
     need_output: bool,
 ) -> NormGradients:
-    queue = backend.queue()
+    queue, deferring = backend.queue(), backend.deferring()
+    if deferring and mask is None and any(map(deferring.is_deferred, grads)):
+        return _deferred_sums(backend, grads, x, statistics)
     grad = as_image(queue, grads[0])
     more = as_image(queue, grads[1]) if len(grads) > 1 else None
     plan = _plan("norm_sums", x.shape, x.dtype, queue.gpu.multiprocessors, bool(more), bool(mask))
@@ -150,10 +156,49 @@ def batch_norm_sums(
 def batch_norm_input_gradient(
     backend: CudaBackend, sums: Any, x: CudaArray, statistics: CudaArray, count: int | None
 ) -> CudaArray:
-    queue = backend.queue()
+    queue, deferring = backend.queue(), backend.deferring()
+    if deferring and sums.mask is None and deferring.is_deferred(sums.weight):
+        return _deferred_input_gradient(backend, sums, x, statistics, count)
     plan = _plan("norm_input_gradient", x.shape, x.dtype, queue.gpu.multiprocessors, bool(sums.mask))
     out = new_image(queue, x.shape, x.dtype)
     totals = arranged(queue, sums.weight, (1,)), arranged(queue, sums.bias, (1,))
     arrays = as_image(queue, sums.output), sums.mask, as_image(queue, x), statistics, *totals, out
     plan.kernel(queue, "batch_norm backward", plan.grid, *arrays, *plan[2:], 1 / count if count else 0)
     return out
+
+
+def _rows(statistics: CudaArray) -> list[CudaArray]:
+    channels = statistics.shape[1]
+    return [statistics.view((channels, 1, 1), (1, 1, 1), row * channels) for row in range(4)]
+
+
+def _each(op: str, first: Any, second: Any) -> Any:
+    return compute.map(op, first, second, dtype=dtypes.working(first.dtype))
+
+
+def _as_deferred_image(backend: CudaBackend, op: str, operands: Sequence[CudaArray], like: CudaArray) -> CudaArray:
+    return backend.map(
+        op, operands, like.shape, like.dtype, backend.empty(like.shape, like.dtype, channels_last(like.shape))
+    )
+
+
+def _deferred_sums(
+    backend: CudaBackend, grads: Sequence[CudaArray], x: CudaArray, statistics: CudaArray
+) -> NormGradients:
+    mean, spread, _, _ = _rows(statistics)
+    grad = _as_deferred_image(backend, "add" if len(grads) > 1 else "copy", grads, x)
+    along = _each("mul", grad, _each("mul", _each("sub", x, mean), spread))
+    weight, bias = (
+        backend.reduce("sum", each, (0, 2, 3), mean.dtype).view(x.shape[1:2], (1,)) for each in (along, grad)
+    )
+    return NormGradients(grad, None, weight, bias)
+
+
+def _deferred_input_gradient(
+    backend: CudaBackend, sums: Any, x: CudaArray, statistics: CudaArray, count: int | None
+) -> CudaArray:
+    (mean, spread, scale, _), grad = _rows(statistics), sums.output
+    if count:
+        along, level = (_each("mul", compute.reshape(each, mean.shape), 1 / count) for each in (sums.weight, sums.bias))
+        grad = _each("sub", _each("sub", grad, level), _each("mul", _each("sub", x, mean), _each("mul", spread, along)))
+    return _as_deferred_image(backend, "mul", (grad, scale), x)

@@ -6,6 +6,7 @@ import re
 import sys
 
 from hangsafe._device.cuda import compiler
+from hangsafe._device.cuda.elementwise import QUICK
 from hangsafe._device.elementwise import ARITY
 
 _ARCHITECTURES = (75, 90)  # the oldest that is supported, and one that has the tensor-core instructions
@@ -16,6 +17,7 @@ _INTEGER_OPS = ("copy", "abs", "add", "floor_divide", "remainder", "pow", "maxim
 _INSTANCES = {
     "elementwise": [
         *(f"op_{op}, float32, 4, 2, float16, float32, Constant, bfloat16" for op in ARITY),
+        *(f"op_quick_{op}, float32, 8, 1, bfloat16, bfloat16, Constant, bfloat16" for op in QUICK),
         *(
             f"op_{op}, {t}, 1, 1, {t}, {t}, {t}, {t}"
             for op in _INTEGER_OPS
@@ -39,6 +41,11 @@ _INSTANCES = {
     "delay": ["150"],
     "narrow_conv": ["float16, 16, 32, false", "float16, 32, 16, true", "bfloat16, 64, 7, false"],
     "narrow_conv_filter_gradient": ["float16, 16, 32", "bfloat16, 64, 7"],
+    "depthwise_conv": [
+        "float16, 3, 1, 1, 4, result_output",
+        "bfloat16, 5, 2, 2, 4, result_image",
+        "bfloat16, 3, 2, 0, 2, result_filter",
+    ],
     "pointwise_conv": ["float16, 64, 8, 128", "bfloat16, 128, 2, 64"],
     "unfold": ["float16, 2, 21, 64", "bfloat16, 3, 3, 16"],
     "norm_statistics": ["{T}, 1, 32, 8", "float16, 8, 32, 8"],
@@ -50,7 +57,10 @@ _INSTANCES = {
     "max_pool": ["{T}, 1, int32, 0, 0, false", "float16, 8, uint8, 3, 2, true"],
     "max_pool_backward": ["{T}, 1, int32, 0, 0, false", "float16, 8, uint8, 3, 2, true"],
     "resample": ["{T}, Working<{T}>, 1", "float32, float16, 8"],
-    "cross_entropy": ["{T}, 1", "float16, 32"],
+    "finish_sums": ["4"],
+    "cross_entropy": ["{T}, 1, false", "float16, 32, false", "bfloat16, 1, true"],
+    "long_log_sums": ["bfloat16, 8", "float32, 1"],
+    "long_cross_entropy_backward": ["bfloat16, 8, 4", "float32, 1, 4"],
     "cross_entropy_backward": ["{T}, 1", "float16, 8"],
     "optimize": ["{T}, Sgd", "{T}, Adam"],
     "scale_all": ["{T}"],

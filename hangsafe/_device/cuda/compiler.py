@@ -11,11 +11,19 @@ from pathlib import Path
 from hangsafe._device.cuda import disk_cache, libraries
 
 SOURCES = Path(__file__).parent / "kernels"
+_generated: dict[str, str] = {}
 
 
 @cache
 def source(file: str) -> str:
-    return (SOURCES / file).read_text()
+    return _generated.get(file) or (SOURCES / file).read_text()
+
+
+def add_source(text: str) -> str:
+    """The name of a file that is nowhere but here."""
+    file = f"generated-{hashlib.sha256(text.encode()).hexdigest()[:16]}.cu"
+    _generated[file] = text
+    return file
 
 
 @cache

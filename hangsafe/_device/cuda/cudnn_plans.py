@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 from hangsafe import _native
 from hangsafe._base import settings
@@ -20,6 +20,7 @@ from hangsafe._record import runtime
 _CANDIDATES = 12
 _TIMED_RUNS = 3
 _LARGEST_WORKSPACE = 1 << 30
+_LONGEST_COMPILED_STRIDE = 8  # at 16, a kernel that cuDNN 9.19 compiles for Hopper gives a wrong filter gradient
 _IMAGE, _FILTER, _OUTPUT = 1, 2, 3  # the tensors' ids in a graph
 _TYPES = {dtypes.float16: "HALF", dtypes.bfloat16: "BFLOAT16", dtypes.float32: "FLOAT", dtypes.int64: "INT64"}
 
@@ -33,6 +34,16 @@ class Problem(NamedTuple):
     output: Shape
     conv: Convolution
     dtype: DType
+
+
+class Runnable(Protocol):
+    @property
+    def workspace(self) -> int: ...
+
+    def run(self, queue: Queue, addresses: Any) -> None: ...
+
+
+Candidate = TypeVar("Candidate", bound=Runnable)
 
 
 class Plan(NamedTuple):
@@ -105,6 +116,8 @@ def _build_graph(queue: Queue, problem: Problem) -> Any:
     if numerics.deterministic:
         unwanted.append(notes.NONDETERMINISTIC)
     graph.deselect_numeric_notes(unwanted)
+    if max(conv.stride) > _LONGEST_COMPILED_STRIDE:
+        graph.deselect_behavior_notes([cudnn.behavior_note.RUNTIME_COMPILATION])
     graph.deselect_workspace_greater_than(_LARGEST_WORKSPACE)
     return graph
 
@@ -140,12 +153,12 @@ def _choose(queue: Queue, problem: Problem, addresses: Addresses) -> Plan | None
     plans = build_plans(graph, positions, _CANDIDATES if may_time else 1)
     if len(plans) < 2:
         return plans[0] if plans else None
-    best = _fastest(queue.outside, plans, addresses)
+    best = fastest(queue.outside, plans, addresses)
     disk_cache.write("plans", key, graph.get_plan_name_at_index(best.position).encode())
     return best
 
 
-def _fastest(stream: Stream, plans: list[Plan], addresses: Addresses) -> Plan:
+def fastest(stream: Stream, plans: list[Candidate], addresses: Any) -> Candidate:
     """Runs the plans on the real arrays: each only overwrites the result."""
     gpu, handle, timed = stream.gpu, stream.lane.handle, []
     for plan in sorted(plans, key=lambda plan: -plan.workspace):  # so that one block of memory serves them all

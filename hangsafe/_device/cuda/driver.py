@@ -177,6 +177,11 @@ class Gpu:
             call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED, shared_bytes)
         return function.value or 0
 
+    def resident_blocks(self, function: int, threads: int) -> int:
+        count = c_int()
+        call("cuOccupancyMaxActiveBlocksPerMultiprocessor", byref(count), c_void_p(function), threads, c_size_t(0))
+        return count.value
+
     def launch(
         self, function: int, size: LaunchSize, stream: int, parameters: bytes, op: str | None, early: bool
     ) -> None:

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 ALIGNMENT = 16
 _REALS, _INTEGERS = struct.Struct("3d"), struct.Struct("3q")
+QUICK = frozenset({"sigmoid", "silu", "gelu", "gelu_tanh", "silu_backward", "gelu_backward", "gelu_tanh_backward"})
 _Operand = tuple[DType, Shape, Shape, bool]  # type, shape, strides, and whether it is aligned
 
 
@@ -30,6 +31,11 @@ class _Plan(NamedTuple):
     blocks: int
     packs: int
     layout: bytes
+
+
+def kernel_op(op: str, dtype: DType) -> str:
+    """The op's name in ops.cuh, which has quicker forms of some for 16-bit results."""
+    return f"quick_{op}" if op in QUICK and dtype.itemsize == 2 else op
 
 
 def collapse(shape: Shape, all_strides: Sequence[Shape], order: Sequence[int]) -> list[list[int]]:
@@ -90,7 +96,7 @@ def apply(queue: Queue, op: str, operands: Sequence[CudaArray | Scalar], dtype: 
             arrays[at] = x
             described[at] = x.dtype, x.shape, x.strides, not x.pointer % ALIGNMENT
     result = out.dtype, out.shape, out.strides, not out.pointer % ALIGNMENT
-    plan = _plan(op, dtypes.working(dtype), (*described, result))
+    plan = _plan(kernel_op(op, dtype), dtypes.working(dtype), (*described, result))
     if dtype.is_floating_point:
         constants = _REALS.pack(*numbers)
     else:
@@ -106,6 +112,9 @@ def copy(queue: Queue, source: CudaArray | Scalar, target: CudaArray) -> CudaArr
 def arranged(queue: Queue, x: CudaArray, strides: Shape, dtype: DType | None = None) -> CudaArray:
     """`x` itself if it has these dense strides and this type and is aligned for vector loads, else such a copy."""
     dtype = dtype or x.dtype
+    if type(x) is not CudaArray and not (x.dtype is dtype and layout.same_layout(x.shape, x.strides, strides)):
+        deferring = queue.backend.deferring()  # a deferred array can be computed in that form to begin with
+        x = (deferring and deferring.map("copy", (x,), x.shape, dtype, strides)) or x
     if x.dtype is dtype and not x.pointer % ALIGNMENT:
         if x.strides == strides:
             return x
@@ -128,6 +137,13 @@ def pack_width(channels: int, dtype: DType) -> int:
     return 1 if channels % width else width
 
 
+def result_strides(operands: Sequence[CudaArray | Scalar], shape: Shape) -> Shape:
+    for x in operands:
+        if not isinstance(x, (int, float)) and x.shape == shape:
+            return layout.dense_like(shape, x.strides)
+    return layout.row_major(shape)
+
+
 def map_(
     backend: CudaBackend,
     op: str,
@@ -136,19 +152,19 @@ def map_(
     dtype: DType,
     out: CudaArray | None = None,
 ) -> CudaArray:
-    queue = backend.queue()
-    if out is None:
-        model = next((x for x in operands if type(x) is CudaArray and x.shape == shape), None)
-        strides = layout.dense_like(shape, model.strides) if model else None
-        return apply(
-            queue, op, operands, dtype, queue.empty(shape, dtypes.bool_ if op in COMPARISONS else dtype, strides)
-        )
-    return apply(queue, op, [_apart_from(queue, x, out) for x in operands], dtype, out)
+    queue, deferring = backend.queue(), backend.deferring()
+    if out is not None:
+        deferred = deferring and deferring.write(op, operands, dtype, out)
+        return deferred or apply(queue, op, [_apart_from(queue, x, out) for x in operands], dtype, out)
+    strides = result_strides(operands, shape)
+    if deferring and (deferred := deferring.map(op, operands, shape, dtype, strides)):
+        return deferred
+    return apply(queue, op, operands, dtype, queue.empty(shape, dtypes.bool_ if op in COMPARISONS else dtype, strides))
 
 
 def _apart_from(queue: Queue, x: CudaArray | Scalar, out: CudaArray) -> CudaArray | Scalar:
     """A copy of `x` if threads could overwrite what others have yet to read of it."""
-    if type(x) is not CudaArray or x.storage is not out.storage:
+    if isinstance(x, (int, float)) or x.storage is not out.storage:
         return x
     if x.pointer == out.pointer and x.shape == out.shape and layout.same_layout(x.shape, x.strides, out.strides):
         return x

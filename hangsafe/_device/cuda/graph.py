@@ -67,7 +67,7 @@ class Graph(Queue):
             self.backend.memory.release()  # the uncaptured run's memory, which this pool cannot use
         # Neighbours within one block merge when they are freed, which saves a tenth of a ResNet-50's memory.
         with contextlib.suppress(self.gpu.out_of_memory):
-            self._pool.malloc(room)
+            self._pool.malloc(room + room // 50)  # gaps would make the last large array take a block of its own
         for open_handle in self.outside.lane.libraries:  # opening one makes calls that a capture does not allow
             self.library(open_handle, self._main)
             self.library(open_handle, self._side)
@@ -153,8 +153,13 @@ class Graph(Queue):
 
     def empty(self, shape: Shape, dtype: DType, strides: Shape | None = None) -> CudaArray:
         array = super().empty(shape, dtype, strides)
-        self._made.append(weakref.ref(array.storage))
+        self.adopt(array.storage)
         return array
+
+    def adopt(self, storage: CudaStorage) -> None:
+        self._made.append(weakref.ref(storage))
+        if self.lane is self._side:
+            self._branches[-1].writes.add(storage)
 
     def before_read(self, storage: CudaStorage) -> None:
         storage.before_read()

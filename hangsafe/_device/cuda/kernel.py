@@ -12,7 +12,7 @@ from hangsafe._device.cuda import compiler
 from hangsafe._device.dtypes import DType
 
 if TYPE_CHECKING:
-    from hangsafe._device.cuda.driver import Grid
+    from hangsafe._device.cuda.driver import Gpu, Grid
     from hangsafe._device.cuda.stream import Queue
 
 THREADS = 256
@@ -76,8 +76,17 @@ class Kernel:
                 # Every struct parameter is declared with 8-byte alignment.
                 codes.append(_SCALARS.get(kind) or f"0q{len(argument)}s")
         self.layout = struct.Struct("".join(codes))
-        function = self._functions[queue.gpu] = queue.gpu.load(self.file, self.instance, self.shared_bytes)
+        function = self._functions[queue.gpu] = _function(queue.gpu, self.file, self.instance, self.shared_bytes)
         return function
+
+    def resident_blocks(self, gpu: Gpu) -> int:
+        """How many of its blocks a multiprocessor holds at once."""
+        return gpu.resident_blocks(_function(gpu, self.file, self.instance, self.shared_bytes), self.threads)
+
+
+@cache
+def _function(gpu: Gpu, file: str, instance: str, shared_bytes: int) -> int:
+    return gpu.load(file, instance, shared_bytes)
 
 
 @cache

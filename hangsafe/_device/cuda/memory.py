@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import gc
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from hangsafe._device.cuda.backend import CudaBackend
 
-_LARGE = 16 << 20
+_LARGE, _HUGE = 1 << 20, 16 << 20
 
 
 class OutOfMemoryError(RuntimeError):
@@ -31,26 +32,37 @@ class Pool:
         self.is_retired = False
         self._blocks = blocks
         self._high_water = 0
+        self._is_lasting = False
         # Weights and optimizer state live long. Cut out of an activation's block, each would keep all of that.
-        self.parts = self._small, self._large = [memory.backend.gpu.new_pool(on_growth) for _ in range(2)]
+        # A graph keeps all of its blocks anyway, so there gradients may as well fill what activations have left.
+        self.parts = [memory.backend.gpu.new_pool(on_growth) for _ in range(2 if keeps_blocks else 3)]
 
     def malloc(self, size: int) -> Any:
-        if size < _LARGE:
-            return self._small.malloc(size)
-        memory = self._large.malloc(size)
-        self._high_water = max(self._high_water, self._large.used_bytes())
+        if size < _LARGE or self._is_lasting:
+            return self.parts[0].malloc(size)
+        memory = self.parts[1 if size < _HUGE else -1].malloc(size)
+        self._high_water = max(self._high_water, self.parts[1].used_bytes() + self.parts[-1].used_bytes())
         return memory
+
+    @contextlib.contextmanager
+    def lasting(self) -> Iterator[None]:
+        """What is allocated inside will live long, whatever its size."""
+        before, self._is_lasting = self._is_lasting, True
+        try:
+            yield
+        finally:
+            self._is_lasting = before
 
     def retire(self) -> None:
         """Its blocks become cache, for the next release. CuPy never frees those of a pool that is merely dropped."""
         self.keeps_blocks, self.is_retired = False, True
         self._blocks.clear()
 
-    def take_swing(self) -> int:
-        """How far above the present the bytes in large arrays have been, since this was last asked."""
-        used = self._large.used_bytes()
+    def take_swing(self, without: Iterable[int] = ()) -> int:
+        """How far the bytes in large arrays have been above the present, less these sizes, since the last call."""
+        used = self.parts[1].used_bytes() + self.parts[-1].used_bytes()
         swing, self._high_water = self._high_water - used, used
-        return max(swing, 0)
+        return max(swing, 0) + sum(size for size in without if size >= _LARGE)
 
 
 class Memory:

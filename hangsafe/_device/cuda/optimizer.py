@@ -22,15 +22,15 @@ if TYPE_CHECKING:
     from hangsafe._device.cuda.backend import CudaBackend
 
 _FILE = "optimizer.cu"
-_CHUNK = THREADS * 8
+_CHUNK, _ROUNDS = THREADS * 8, 4  # as in the kernels
 _ENTRY_WORDS = 10
 
 
 class _Table:
     """The kernels' list of `Entry`. They walk memory in order, so arrays in another layout go through a copy."""
 
-    def __init__(self, queue: Queue) -> None:
-        self.queue = queue
+    def __init__(self, queue: Queue, chunk: int) -> None:
+        self.queue, self.chunk = queue, chunk
         self.blocks = 0
         self.entries = 0
         self._words: list[int] = []
@@ -47,7 +47,7 @@ class _Table:
     def add(self, shape: Shape, *fields: int) -> None:
         count = math.prod(shape)
         self._words += (self.blocks, count, *fields, *(0,) * (_ENTRY_WORDS - 2 - len(fields)))
-        self.blocks += max(blocks_for(count, _CHUNK), 1)
+        self.blocks += max(blocks_for(count, self.chunk), 1)
         self.entries += 1
 
     def launch(self, op: str, name: str, template: tuple[object, ...], *arguments: Any) -> None:
@@ -58,8 +58,8 @@ class _Table:
                 elementwise.copy(self.queue, copy, original)
 
 
-def _tables(queue: Queue) -> dict[DType, _Table]:
-    return defaultdict(lambda: _Table(queue))
+def _tables(queue: Queue, chunk: int = _CHUNK) -> dict[DType, _Table]:
+    return defaultdict(lambda: _Table(queue, chunk))
 
 
 def optimize(
@@ -70,7 +70,10 @@ def optimize(
     skip: CudaArray | None,
 ) -> None:
     queue = backend.queue()
-    tables, masters = _tables(queue), []
+    if backend.deferring():
+        with queue.outside.pool.lasting():  # new state gets its memory only now
+            _ = [array.pointer for update in updates for array in update.state]
+    tables, masters = _tables(queue, _ROUNDS * _CHUNK), []
     for parameter, gradient, state, step, group in updates:
         dtype, strides = parameter.dtype, layout.dense_like(parameter.shape, parameter.strides)
         table, copy, rounded = tables[dtype], parameter.storage.rounded, (0, 0)

@@ -33,7 +33,9 @@ def _order(shape: Shape, strides: Shape, axes: Shape, keep_order: bool) -> tuple
 def reduce(
     backend: CudaBackend, op: Reduction, x: CudaArray, axes: Shape, dtype: DType, scale: float = 1.0
 ) -> CudaArray:
-    queue = backend.queue()
+    queue, deferring = backend.queue(), backend.deferring()
+    if deferring and (deferred := deferring.reduce(op, x, axes, dtype, scale)):
+        return deferred
     order, inner = _order(x.shape, x.strides, axes, op.startswith("arg"))
     x = elementwise.arranged(queue, x, layout.strides_in_order(x.shape, order))
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import struct
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import lru_cache
@@ -13,18 +14,19 @@ import numpy as np
 from hangsafe._device import dtypes
 from hangsafe._device.cuda import transfer
 from hangsafe._device.cuda.array import CudaArray
-from hangsafe._device.cuda.elementwise import as_image, new_image, pack_width
+from hangsafe._device.cuda.elementwise import ALIGNMENT, as_image, new_image, pack_width
 from hangsafe._device.cuda.kernel import blocks_for, kernel
 from hangsafe._device.cuda.stream import Queue
 from hangsafe._device.dtypes import DType
 from hangsafe._device.interface import Resize, Window
-from hangsafe._device.layout import Shape
+from hangsafe._device.layout import Shape, channels_last
 from hangsafe._device.windows import Link, pool_links, resize_links
 
 if TYPE_CHECKING:
     from hangsafe._device.cuda.backend import CudaBackend
 
 _Links = Callable[..., Iterable[Link]]
+_MOST_TAPS = 25  # for one pass; a larger window takes one for each axis
 
 
 @lru_cache(maxsize=512)
@@ -47,32 +49,63 @@ def _resample(
     """`hows` are the first arguments of `links`, for down and for across."""
     queue, backward = backend.queue(), op.endswith("backward")
     inputs, outputs = (shape, x.shape) if backward else (x.shape, shape)
+    wide = dtypes.working(x.dtype)
     down, across = (
-        (axis, queue.keep(_table(backend, links, how, inputs[axis], outputs[axis], backward, dtypes.working(x.dtype))))
+        queue.keep(_table(backend, links, how, inputs[axis], outputs[axis], backward, wide))
         for axis, how in enumerate(hows, 2)
     )
+    if (down.shape[1] - 2) * (across.shape[1] - 2) <= _MOST_TAPS and pack_width(x.shape[1], x.dtype) > 1:
+        return _pass(queue, op, _with_even_pixels(queue, x), down, across, x.dtype)
     # The pass down has whole rows to vectorise over, whatever the channels, so it takes the larger image.
-    first, second = (down, across) if shape[2] < x.shape[2] else (across, down)
-    halfway = _along(queue, op, as_image(queue, x), *first, dtypes.working(x.dtype))
-    return _along(queue, op, halfway, *second, x.dtype)
+    if shape[2] < x.shape[2]:
+        return _pass(queue, op, _pass(queue, op, as_image(queue, x), down, None, wide), None, across, x.dtype)
+    return _pass(queue, op, _pass(queue, op, as_image(queue, x), None, across, wide), down, None, x.dtype)
 
 
-def _along(queue: Queue, op: str, x: CudaArray, axis: int, table: CudaArray, dtype: DType) -> CudaArray:
-    size, pitch = table.shape
-    out = new_image(queue, (*x.shape[:axis], size, *x.shape[axis + 1 :]), dtype)
-    inner = x.shape[1] * (x.shape[3] if axis == 2 else 1)
-    width = pack_width(inner, x.dtype if x.dtype.itemsize < dtype.itemsize else dtype)
-    count = math.prod(out.shape) // width
-    launch = kernel("resample.cu", "resample", x.dtype, dtype, width)
-    launch(queue, op, (blocks_for(count), 1), x, table, out, count, inner // width, x.shape[axis], size, pitch)
+def _with_even_pixels(queue: Queue, x: CudaArray) -> CudaArray:
+    """Some of an image's channels, as a concatenation's gradient has, are read where they are."""
+    images, channels, height, width = x.shape
+    step = x.strides[3]
+    is_even = x.strides == channels_last((images, step, height, width)) and step > channels and not step % 8
+    return x if is_even and not x.pointer % ALIGNMENT else as_image(queue, x)
+
+
+def _pass(
+    queue: Queue, op: str, x: CudaArray, down: CudaArray | None, across: CudaArray | None, dtype: DType
+) -> CudaArray:
+    (images, channels, height, width), step = x.shape, x.strides[3]
+    (out_height, down_pitch), (out_width, across_pitch) = (
+        table.shape if table else (size, 0) for table, size in ((down, height), (across, width))
+    )
+    out = new_image(queue, (images, channels, out_height, out_width), dtype)
+    if across is None:
+        channels = step = channels * width
+        width = out_width = 1
+    pack = pack_width(channels, x.dtype if x.dtype.itemsize < dtype.itemsize else dtype)
+    if down and across and not channels % (2 * pack):
+        pack *= 2  # finding the taps costs more than moving one pack does
+    count = math.prod(out.shape) // pack
+    sizes = count, channels // pack, step, height, width, out_height, out_width, down_pitch, across_pitch
+    launch = kernel("resample.cu", "resample", x.dtype, dtype, pack)
+    launch(queue, op, (blocks_for(count), 1), x, down, across, out, struct.pack("9q", *sizes))
     return out
 
 
+def _fuses_as_mean(backend: CudaBackend, window: Window, image: Shape, pooled: Shape) -> bool:
+    deferring = backend.deferring()
+    return window.kernel is None and pooled[2:] == (1, 1) and deferring is not None and deferring.is_large(image)
+
+
 def avg_pool2d(backend: CudaBackend, x: CudaArray, window: Window, shape: Shape) -> CudaArray:
+    if _fuses_as_mean(backend, window, x.shape, shape):
+        return backend.reduce("sum", x, (2, 3), x.dtype, 1 / math.prod(x.shape[2:]))
     return _resample(backend, "avg_pool2d", x, shape, pool_links, [(window, 0), (window, 1)])
 
 
 def avg_pool2d_backward(backend: CudaBackend, grad: CudaArray, window: Window, shape: Shape) -> CudaArray:
+    if _fuses_as_mean(backend, window, shape, grad.shape):
+        out = backend.empty(shape, grad.dtype, channels_last(shape))
+        return backend.map("mul", (grad, 1 / math.prod(shape[2:])), shape, grad.dtype, out)
     return _resample(backend, "avg_pool2d backward", grad, shape, pool_links, [(window, 0), (window, 1)])
 
 

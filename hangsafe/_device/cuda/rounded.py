@@ -6,13 +6,14 @@ optimizer's kernel writes it along with the weight. Any other write shows in the
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from hangsafe._device.cuda import elementwise
 from hangsafe._device.cuda.array import CudaArray
 from hangsafe._device.cuda.stream import Queue
 from hangsafe._device.dtypes import DType
-from hangsafe._device.layout import channels_last, same_layout
+from hangsafe._device.layout import Shape, channels_last, is_dense, same_layout
 
 
 class Rounded:
@@ -24,7 +25,12 @@ class Rounded:
         self.version = -1
 
     def is_of(self, weight: CudaArray) -> bool:
-        return self.source == (weight.pointer, weight.shape, weight.strides)
+        """Its axes may be in any order, since the copy follows its memory."""
+        return self.source == (weight.pointer, weight.shape, weight.strides) or (
+            self.source[0] == weight.pointer
+            and math.prod(self.source[1]) == math.prod(weight.shape)
+            and is_dense(weight.shape, weight.strides)
+        )
 
 
 class Master(NamedTuple):
@@ -45,7 +51,7 @@ class Master(NamedTuple):
         # Threads that share a model all get here at once, and a reader must find just one writer to follow.
         with queue.backend.rounding:
             if not self.is_fresh():
-                elementwise.copy(queue, self.weight, self.copy.array)
+                elementwise.copy(queue, self.weight, self.copy.array.view(self.weight.shape, self.weight.strides))
                 self.declare_fresh()
 
 
@@ -54,14 +60,31 @@ def as_filter(queue: Queue, weight: CudaArray, dtype: DType) -> CudaArray:
     strides = channels_last(weight.shape)
     if weight.dtype is dtype or not same_layout(weight.shape, weight.strides, strides):
         return elementwise.arranged(queue, weight, strides, dtype)
+    return _copy_of(queue, weight, dtype, strides)
+
+
+def as_factor(queue: Queue, weight: CudaArray, dtype: DType) -> CudaArray | None:
+    """For a step's matrix product. None if the step had better round it, because nothing keeps a copy up to date."""
+    copy = weight.storage.rounded
+    if not is_dense(weight.shape, weight.strides):
+        return None
+    if queue is queue.outside or (copy is not None and copy.is_of(weight) and Master(weight, copy).is_fresh()):
+        return _copy_of(queue, weight, dtype, weight.strides)
+    weight.storage.rounded = None
+    return None
+
+
+def _copy_of(queue: Queue, weight: CudaArray, dtype: DType, strides: Shape) -> CudaArray:
     storage = weight.storage
     storage.before_read()
     copy = storage.rounded
     if copy is None or copy.array.dtype is not dtype or not copy.is_of(weight):
         # The copy lives as long as the weight, so it comes from the same place.
         home = queue if storage.stream is queue else queue.outside
-        copy = storage.rounded = Rounded(weight, home.empty(weight.shape, dtype, strides))
+        with queue.outside.pool.lasting():
+            copy = storage.rounded = Rounded(weight, home.empty(weight.shape, dtype, strides))
     master = Master(weight, copy)
     queue.uses_copy(master)
     master.freshen(queue)
-    return copy.array
+    array = copy.array
+    return array if array.shape == weight.shape and array.strides == strides else array.view(weight.shape, strides)

@@ -117,6 +117,9 @@ class Queue(ABC):
         """For a constant that was made `outside`: a graph needs it for as long as it lives."""
         return array
 
+    def adopt(self, storage: CudaStorage) -> None:  # noqa: B027
+        """The storage has taken over the memory of an array that `empty` made."""
+
     def uses_copy(self, master: Master) -> None:  # noqa: B027
         """A graph checks before each replay that the weight has not changed since its 16-bit copy was made."""
 

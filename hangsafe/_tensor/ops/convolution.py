@@ -86,13 +86,14 @@ def conv2d(
     b = None if bias is None else checked_bias("conv2d", bias._array, x, shape[1])
     out = backend.conv2d(x, w, conv, shape)
     if b is not None:
-        backend.map("add", (out, compute.reshape(b, (shape[1], 1, 1))), shape, dtype, out)
+        out = compute.plus_bias(out, compute.reshape(b, (shape[1], 1, 1)))
     x_shape, w_shape, w_type, b_type = x.shape, w.shape, w.dtype, (b or w).dtype
 
     def rule(grad: Array, needs: Sequence[bool], x: Any, w: Any) -> tuple[Array | None, ...]:
+        # The bias comes first, so that the kernel which makes `grad` can sum it on the way.
+        grad_b = compute.reshape(backend.reduce("sum", grad, (0, 2, 3), b_type), shape[1:2]) if needs[2] else None
         grad_w = backend.conv2d_weight_gradient(grad, x, conv, w_shape, w_type) if needs[1] else None
         grad_x = backend.conv2d_input_gradient(grad, w, conv, x_shape) if needs[0] else None
-        grad_b = compute.reshape(backend.reduce("sum", grad, (0, 2, 3), b_type), shape[1:2]) if needs[2] else None
         return grad_x, grad_w, grad_b
 
     saved = (x if weight._requires_grad else None, w if input._requires_grad else None)

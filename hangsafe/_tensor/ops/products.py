@@ -8,6 +8,7 @@ from typing import Any
 
 from hangsafe._device import compute
 from hangsafe._device.array import Array
+from hangsafe._device.dtypes import DType
 from hangsafe._device.layout import Shape
 from hangsafe._tensor import autocasting
 from hangsafe._tensor.graph import result
@@ -73,28 +74,28 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         raise ValueError(f"linear: got input of shape {x.shape}, expected {w.shape[1]} features in the last dimension")
     backend, before, rows = x.backend, x.shape, _rows(x)
     b = None if bias is None else checked_bias("linear", bias._array, x, w.shape[0])
-    out = backend.matmul(rows, compute.transpose(w))
-    if b is not None:
-        backend.map("add", (out, b), out.shape, out.dtype, out)
+    out = backend.matmul(rows, compute.transpose(w), b)
 
     def rule(grad: Array, needs: Sequence[bool], rows: Any, w: Any) -> tuple[Array | None, ...]:
         flat = _rows(grad)
+        # This comes first, so that the kernel which makes the gradient for the products can sum it on the way.
+        grad_b = compute.sum_to(flat, flat.shape[1:], bias_type) if needs[2] else None
         return (
             compute.reshape(backend.matmul(flat, w), before) if needs[0] else None,
-            _weight_gradient(flat, rows, is_transposed) if needs[1] else None,
-            compute.sum_to(flat, flat.shape[1:], bias_type) if needs[2] else None,
+            _weight_gradient(flat, rows, is_transposed, weight_type) if needs[1] else None,
+            grad_b,
         )
 
-    bias_type, is_transposed = (b or x).dtype, w.strides[0] < w.strides[1]
+    bias_type, weight_type, is_transposed = (b or x).dtype, weight.dtype, w.strides[0] < w.strides[1]
     saved = (rows if weight._requires_grad else None, w if input._requires_grad else None)
     return result("linear", compute.reshape(out, (*before[:-1], w.shape[0])), (input, weight, bias), rule, saved)
 
 
-def _weight_gradient(grad: Array, rows: Array, is_transposed: bool) -> Array:
+def _weight_gradient(grad: Array, rows: Array, is_transposed: bool, dtype: DType) -> Array:
     """In the weight's own layout, which saves a copy."""
     if is_transposed:
-        return compute.transpose(grad.backend.matmul(compute.transpose(rows), grad))
-    return grad.backend.matmul(compute.transpose(grad), rows)
+        return compute.transpose(grad.backend.matmul(compute.transpose(rows), grad, None, dtype))
+    return grad.backend.matmul(compute.transpose(grad), rows, None, dtype)
 
 
 def checked_bias(op: str, bias: Array, x: Array, size: int) -> Array:

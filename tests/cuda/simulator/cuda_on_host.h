@@ -45,6 +45,13 @@ inline unsigned short float_to_bfloat(float value) {
   unsigned bits = __float_as_uint(value);
   return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
+inline float round_to_bfloat(float value) { return __uint_as_float(unsigned(float_to_bfloat(value)) << 16); }
+inline float quick_exp(float x) { return exp(x); }
+inline float quick_reciprocal(float x) { return 1 / x; }
+inline float __fadd_rn(float a, float b) { return a + b; }
+inline float __fmul_rn(float a, float b) { return a * b; }
+inline double __dadd_rn(double a, double b) { return a + b; }
+inline double __dmul_rn(double a, double b) { return a * b; }
 inline void __threadfence() {}
 inline void take_turn() {}
 inline unsigned long long nanoseconds() {

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from hangsafe._device.cuda import cublas, cudnn_plans, driver, leaving, libraries
+from hangsafe._device.cuda import cublas, cublas_lt, cudnn_plans, driver, leaving, libraries
 from hangsafe._device.cuda.stream import Stream
 from hangsafe._device.layout import channels_last
 from tests.cuda.simulator import attention, kernels
@@ -163,6 +163,9 @@ class SimulatedGpu:
             self.functions.append(kernels.build(file, instance))
             return len(self.functions)
 
+    def resident_blocks(self, function, threads):
+        return 2
+
     launch = driver.Gpu.launch
 
     def launch_kernel(self, config, function, parameters, extra):
@@ -241,6 +244,26 @@ def gemm(queue, a, b, out, sizes, dtype):
         queue.gpu.enqueue(queue.lane.handle, lambda: result.copy_(left.double() @ right.double()))
 
 
+def multiply(queue, problem, addresses):
+    (m, n, k), pitches = problem.sizes, problem.pitches
+    assert not any(address % 16 for address in addresses) and not any(pitch % 8 for pitch in pitches)
+    a, b, out = (
+        view(address, shape, (pitch, 1) if transposed else (1, pitch), dtype)
+        for address, shape, pitch, transposed, dtype in zip(
+            addresses[:3],
+            ((m, k), (k, n), (m, n)),
+            pitches,
+            (*problem.transposed, False),
+            (problem.dtype, problem.dtype, problem.result_type),
+            strict=True,
+        )
+    )
+    bias = view(addresses[3], (m, 1), (1, 1), problem.result_type) if problem.has_bias else 0
+    with queue.library_call("matmul"):
+        queue.gpu.enqueue(queue.lane.handle, lambda: out.copy_(a.double() @ b.double() + bias))
+    return True
+
+
 def install(monkeypatch):
     wait, module = Stream.wait, libraries.module
 
@@ -255,4 +278,5 @@ def install(monkeypatch):
     monkeypatch.setattr(libraries, "module", lambda name: None if name == "cupy" else module(name))
     monkeypatch.setattr(cudnn_plans, "convolve", convolve)
     monkeypatch.setattr(cublas, "gemm", gemm)
+    monkeypatch.setattr(cublas_lt, "multiply", multiply)
     monkeypatch.setattr("hangsafe._device.cuda.attention.build", functools.partial(attention.build, view))

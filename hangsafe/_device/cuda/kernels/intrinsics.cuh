@@ -24,6 +24,29 @@ __device__ inline unsigned short float_to_bfloat(float value) {
 #endif
 }
 
+// The conversion of a pair is the quicker one, and leaves a float's bits in place.
+__device__ inline float round_to_bfloat(float value) {
+#if __CUDA_ARCH__ >= 800
+  unsigned bits;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(value), "f"(0.0f));
+  return __uint_as_float(bits);
+#else
+  return __uint_as_float(unsigned(float_to_bfloat(value)) << 16);
+#endif
+}
+
+__device__ inline float quick_exp(float x) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * 1.442695041f));
+  return power;
+}
+
+__device__ inline float quick_reciprocal(float x) {
+  float reciprocal;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(x));
+  return reciprocal;
+}
+
 __device__ inline unsigned long long nanoseconds() {
   unsigned long long now;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));

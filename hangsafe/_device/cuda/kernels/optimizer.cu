@@ -3,6 +3,8 @@
 
 constexpr int THREADS = 256;
 constexpr int PER_THREAD = 8;
+// For a block of `optimize`, which moves no data while it finds its entry and takes its ticket.
+constexpr int ROUNDS = 4;
 
 struct Entry {
   int64 first_block, count;
@@ -13,7 +15,7 @@ struct Entry {
 };
 
 // This block's entry, and this thread's first element of it.
-__device__ inline Entry find_entry(const Entry* table, int entries, int64& first) {
+__device__ inline Entry find_entry(const Entry* table, int entries, int64& first, int rounds = 1) {
   int low = 0, high = entries - 1;
   while (low < high) {
     int middle = (low + high + 1) / 2;
@@ -23,7 +25,7 @@ __device__ inline Entry find_entry(const Entry* table, int entries, int64& first
       high = middle - 1;
     }
   }
-  first = (blockIdx.x - table[low].first_block) * THREADS * PER_THREAD + threadIdx.x;
+  first = (blockIdx.x - table[low].first_block) * rounds * THREADS * PER_THREAD + threadIdx.x;
   return table[low];
 }
 
@@ -73,34 +75,37 @@ __global__ void optimize(Mark mark, const Entry* table, const double* options, c
   using C = Working<T>;
   if (skip && *skip != 0) return;
   int64 first;
-  Entry entry = find_entry(table, entries, first);
+  Entry entry = find_entry(table, entries, first, ROUNDS);
   options += entry.group * 8;
   Rule<C> rule(options, *entry.step);
   C sign = options[2] != 0 ? -1 : 1;
   T* parameter = static_cast<T*>(entry.values);
   C *state0 = static_cast<C*>(entry.state[0]), *state1 = static_cast<C*>(entry.state[1]);
 
-  C values[PER_THREAD], gradients[PER_THREAD], firsts[PER_THREAD], seconds[PER_THREAD];
+#pragma unroll 1
+  for (int round = 0; round < ROUNDS && first < entry.count; ++round, first += THREADS * PER_THREAD) {
+    C values[PER_THREAD], gradients[PER_THREAD], firsts[PER_THREAD], seconds[PER_THREAD];
 #pragma unroll
-  for (int i = 0; i < PER_THREAD; ++i) {
-    int64 at = first + i * THREADS;
-    if (at >= entry.count) break;
-    values[i] = parameter[at];
-    gradients[i] = static_cast<const T*>(entry.gradient)[at];
-    firsts[i] = state0 ? state0[at] : 0;
-    seconds[i] = state1 ? state1[at] : 0;
-  }
+    for (int i = 0; i < PER_THREAD; ++i) {
+      int64 at = first + i * THREADS;
+      if (at >= entry.count) break;
+      values[i] = parameter[at];
+      gradients[i] = static_cast<const T*>(entry.gradient)[at];
+      firsts[i] = state0 ? state0[at] : 0;
+      seconds[i] = state1 ? state1[at] : 0;
+    }
 #pragma unroll
-  for (int i = 0; i < PER_THREAD; ++i) {
-    int64 at = first + i * THREADS;
-    if (at >= entry.count) break;
-    C value = rule.update(values[i], sign * gradients[i], firsts[i], seconds[i], state0);
-    parameter[at] = T(value);
-    if (state0) state0[at] = firsts[i];
-    if (state1) state1[at] = seconds[i];
-    if (entry.rounded) {
-      static_cast<unsigned short*>(entry.rounded)[at] =
-          entry.rounded_is_bfloat ? float_to_bfloat(value) : float_to_half(value);
+    for (int i = 0; i < PER_THREAD; ++i) {
+      int64 at = first + i * THREADS;
+      if (at >= entry.count) break;
+      C value = rule.update(values[i], sign * gradients[i], firsts[i], seconds[i], state0);
+      parameter[at] = T(value);
+      if (state0) state0[at] = firsts[i];
+      if (state1) state1[at] = seconds[i];
+      if (entry.rounded) {
+        static_cast<unsigned short*>(entry.rounded)[at] =
+            entry.rounded_is_bfloat ? float_to_bfloat(value) : float_to_half(value);
+      }
     }
   }
   // Other blocks read the step counts until they end.
