@@ -216,6 +216,7 @@ def cupy_streams():
         with cupy.cuda.Stream.ptds:
             sums[number] = float(x.sum())
 
+    work(4)  # CuPy loads a kernel with the GIL held, which would deadlock with another thread's host function
     threads = [threading.Thread(target=work, args=(number,)) for number in range(4)]
     [thread.start() for thread in threads]
     [thread.join() for thread in threads]

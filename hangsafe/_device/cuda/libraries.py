@@ -109,6 +109,6 @@ def import_frontend() -> Any:
         frontend = module("cudnn")
     finally:
         sys.meta_path.remove(finder)
-    if wrapper := getattr(frontend, "wrapper", None):  # the program may use it
+    if wrapper := vars(frontend).get("wrapper"):  # the program may use it; later frontends import it on demand
         wrapper.torch = _TorchOnDemand()
     return frontend
