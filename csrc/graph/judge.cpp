@@ -127,6 +127,7 @@ std::vector<Finding> Judge::observe(std::span<const Node> nodes, double now) {
 
   std::vector<Finding> findings;
   find_deadlocks(graph, stuck, findings);
+  if (suspicious_) keep_proven(graph, suspect, findings);
   find_stalls(graph, doomed, findings);
   track(graph, findings);
   return findings;
@@ -193,6 +194,16 @@ void Judge::find_deadlocks(const Graph& graph, const NodeSet& stuck, std::vector
     finding.quiet_for = graph[waiters.back()].wait->seconds;
     finding.victim = choose_victim(graph, waiters, components);
     findings.push_back(std::move(finding));
+  }
+}
+
+// A proof stands for as long as the same waits do, even if their records are written again.
+void Judge::keep_proven(const Graph& graph, const NodeSet& suspect, std::vector<Finding>& findings) const {
+  std::vector<Finding> suspects;
+  find_deadlocks(graph, suspect, suspects);
+  for (Finding& each : suspects) {
+    const bool was_proven = std::ranges::any_of(open_, [&](auto& old) { return same_incident(old.finding, each); });
+    if (was_proven && !std::ranges::count(findings, each.key, &Finding::key)) findings.push_back(std::move(each));
   }
 }
 

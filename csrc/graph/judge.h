@@ -74,6 +74,7 @@ class Judge {
 
   NodeSet remember(const Graph& graph);
   void find_deadlocks(const Graph& graph, const NodeSet& stuck, std::vector<Finding>& findings) const;
+  void keep_proven(const Graph& graph, const NodeSet& suspect, std::vector<Finding>& findings) const;
   void find_stalls(const Graph& graph, const NodeSet& doomed, std::vector<Finding>& findings);
   Memory& follow_wait(const Node& node, double moved_at);
   void track(const Graph& graph, std::vector<Finding>& findings);

@@ -68,6 +68,10 @@ def test_a_deadlock_needs_two_equal_observations_and_is_one_incident():
     assert verdicts(lambda now: [waiter(1, 2), waiter(2, 1, version=int(now * 4))], 30) == []
 
 
+def test_a_proven_deadlock_stays_one_incident_when_a_record_is_written_again():
+    assert verdicts(lambda now: [waiter(1, 2), waiter(2, 1, version=int(now))], 30) == [(0.25, "deadlock")]
+
+
 def test_the_victim_is_in_the_cycle_and_not_a_worker():
     graph = [waiter(1, 2, serial=11, state="worker"), waiter(2, 1, serial=12), waiter(3, 1, serial=13)]
     judge = _native.Judge(10)

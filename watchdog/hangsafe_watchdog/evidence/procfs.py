@@ -73,6 +73,11 @@ def read(pid: int, name: str) -> str:
         return ""
 
 
+def is_exiting(pid: int) -> bool:
+    """Whether it has given up its memory, or has gone."""
+    return not read(pid, "cmdline")
+
+
 def mappings(pid: int) -> list[Mapping]:
     found = []
     for line in read(pid, "maps").split("\n")[:-1]:  # a path may hold what splitlines would break at

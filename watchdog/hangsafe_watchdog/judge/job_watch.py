@@ -22,7 +22,7 @@ from ..console import say
 from ..evidence.collector import Collector
 from ..evidence.jobs import Job
 from ..evidence.journals import Journal, unlink
-from ..evidence.procfs import Process
+from ..evidence.procfs import Process, is_exiting
 from .job_incidents import JobIncidents, Open
 from .policy import Judgement, Policy
 from .publishing import Publisher
@@ -285,6 +285,8 @@ class JobWatch:
         """Whether it may be part of an incident that another watcher has reported, or is about to."""
         if hang.verdict == "slow" and any(each.verdict != "slow" for each in self._incidents.inherited):
             return True
+        if hang.verdict == "slow" and any(node.pid and is_exiting(node.pid) for node in hang.waiters):
+            return True  # its journal outlasts its threads by a moment
         if answers := [each.news for each in self._collector.hosts.spokes if each.news]:
             told = {each.verdict for news in answers for each in news.incidents if each.state == "open"}
             if told - {"slow"} or hang.verdict in told:
