@@ -7,6 +7,8 @@
 namespace hangsafe::engine {
 namespace {
 
+constexpr size_t kMostPending = 1024;  // Bounds the memory that a fast producer's ops hold.
+
 using journal::Edge;
 using journal::State;
 using journal::Thread;
@@ -39,8 +41,7 @@ void ring_all(std::vector<journal::Record*>& sleepers) {
 
 }  // namespace
 
-Engine::Engine(journal::Journal& journal, Sleep sleep)
-    : journal_(journal), sleep_(std::move(sleep)), capacity_(journal.sizes().nodes * 2 / 5) {}
+Engine::Engine(journal::Journal& journal, Sleep sleep) : journal_(journal), sleep_(std::move(sleep)) {}
 
 void Engine::adopt(Var& var) {
   if (var.engine_ == this) return;
@@ -82,7 +83,7 @@ OpPtr Engine::push(OpSpec spec) {
   for (const VarPtr& var : op->writes_) adopt(*var);
   const bool inside = is_inside_op();
   // Holding up an op could stop the very work that makes room.
-  if (!inside && pending_.size() >= capacity_) wait_for_room(lock, thread, spec.site);
+  if (!inside && pending_.size() >= kMostPending) wait_for_room(lock, thread, spec.site);
 
   op->number_ = ++pushed_;
   op->family_ = inside ? ops_entered.back()->family_ : op->number_;
@@ -274,7 +275,7 @@ void Engine::finish_locked(Op& op) {
   }
   ring_all(op.sleepers_);
   // Waking a producer for each free place would cost a context switch for each op.
-  if (pending_.size() <= capacity_ * 3 / 4) ring_all(waiting_for_room_);
+  if (pending_.size() <= kMostPending * 3 / 4) ring_all(waiting_for_room_);
 }
 
 void Engine::abandon() {
@@ -336,7 +337,7 @@ bool Engine::await(Lock& lock, journal::Wait& wait, std::span<const OpPtr> ops, 
 void Engine::wait_for_room(Lock& lock, Thread& thread, journal::Site site) {
   static const journal::Kind kind = journal::intern_kind("backpressure");
   journal::Wait wait(thread, {.kind = kind, .site = site, .flags = journal::kAnyOf | journal::kRaisable}, {});
-  while (pending_.size() >= capacity_) {
+  while (pending_.size() >= kMostPending) {
     // Room needs some op to finish, and the first to do so is one that is not blocked. One op stands for its queue.
     std::vector<Edge> edges;
     std::unordered_set<const Pool*> queues;

@@ -159,7 +159,6 @@ class Engine {
 
   journal::Journal& journal_;
   const Sleep sleep_;
-  const size_t capacity_;
   std::mutex mutex_;
   uint64_t pushed_ = 0;
   std::map<uint64_t, OpPtr> pending_;

@@ -99,7 +99,7 @@ def test_an_op_is_never_held_back_and_overflow_is_admitted():
     var, overflowed = engine.Var(), []
 
     def flood():
-        for _ in range(3000):
+        for _ in range(17_000):  # more than a journal has nodes
             engine.push(int, writes=[var])
         overflowed.append(_native.snapshot()["overflowed"])
 
