@@ -181,7 +181,7 @@ def parse(field: str, text: str, source: str) -> object:
 
 def unknown_variables(environ: Mapping[str, str]) -> list[str]:
     """A warning for each. Kubernetes sets some for a Service that is called hangsafe, and those get none."""
-    known = [PREFIX + field.upper() for field in _PARSERS]
+    known = [PREFIX + field.upper() for field in (*_PARSERS, "peers")]  # the watcher reads that one
     services = [name.removesuffix("SERVICE_HOST") for name in environ if name.endswith("_SERVICE_HOST")]
     injected = tuple(f"{service}{word}" for service in services for word in ("SERVICE_", "PORT"))
     unknown = [

@@ -1,6 +1,7 @@
 import sys
 import threading
 
+from hangsafe._record.agent.parties import describe_error
 from hangsafe._record.agent.references import name_of, within_reach
 
 ready, unrelated = threading.Event(), threading.Event()
@@ -31,6 +32,11 @@ def test_reach_follows_the_functions_that_code_names():
     reached = within_reach([work()[0]])
     assert id(ready) in reached
     assert id(unrelated) not in reached
+
+
+def test_an_error_is_told_with_its_file():
+    error = FileNotFoundError(2, "No such file or directory", "a.npy")
+    assert describe_error(error) == "FileNotFoundError: No such file or directory (a.npy)"
 
 
 def test_names_come_from_variables_attributes_and_keys_without_running_any_code():

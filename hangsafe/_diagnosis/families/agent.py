@@ -153,7 +153,13 @@ def _own_lock_words(hang: Hang) -> dict[str, object]:
     lock = _own_lock(hang)
     assert lock
     holder = hang.graph.blockers(lock)[0]
-    return {"holder": opening_label(holder), "taken": _at(lock.taken_at(holder)), "again": _at(holder.site)}
+    or_else = ", or use an RLock. Take no lock in a signal handler or `__del__`, which interrupt its holder."
+    return {
+        "holder": opening_label(holder),
+        "taken": _at(lock.taken_at(holder)),
+        "again": _at(holder.site),
+        "or_else": or_else if holder.kind == "thread" else ": an asyncio lock cannot be taken twice.",
+    }
 
 
 def _own_lock_sites(hang: Hang) -> list[Site]:
@@ -311,7 +317,7 @@ CAUSES = [
         "lock-cycle",
         _hung(_own_lock),
         "{holder} took {locks}{taken}, and asks for it again{again} without having released it.",
-        "release it first, or use an RLock. Take no lock in a signal handler or `__del__`, which interrupt its holder.",
+        "release it first{or_else}",
         words=_own_lock_words,
         sites=_own_lock_sites,
     ),

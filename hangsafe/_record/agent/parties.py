@@ -141,8 +141,11 @@ def after_fork() -> None:
 
 def describe_error(error: BaseException) -> str:
     """Like the last line of a traceback, but without calling the exception's own code."""
-    arguments = BaseException.__dict__["args"].__get__(error)
-    words = [str(each)[:100] for each in arguments[:2] if type(each) in (str, int)]
+    arguments = BaseException.__dict__["args"].__get__(error)[:2]
+    if isinstance(error, OSError) and len(arguments) == 2:  # Its number says no more than its text.
+        file = OSError.__dict__["filename"].__get__(error)
+        arguments = arguments[1], f"({file[-80:]})" if type(file) is str else None
+    words = [str(each)[:100] for each in arguments if type(each) in (str, int)]
     return f"{type(error).__name__}: {' '.join(words)}" if words else type(error).__name__
 
 
