@@ -90,9 +90,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--hosts", type=int, nargs="+", default=[16, 128, 512])
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    print(
-        "| Hosts | Traffic with no old wait | With one | Rank 0's watcher, share of a core | Named after the threshold |"
-    )
+    print("| Hosts | Traffic with no old wait | With one | CPU of rank 0's watcher | Named after the threshold |")
     for hosts in parser.parse_args().hosts:
         process = multiprocessing.get_context("fork").Process(target=measure, args=(hosts,))
         process.start()

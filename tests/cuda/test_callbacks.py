@@ -11,7 +11,7 @@ PRETEND_DRIVER = """
 import contextlib, ctypes, signal, sys, types
 import hangsafe as hs
 from hangsafe import _native
-from hangsafe.backends.cuda import driver, user_ops
+from hangsafe._device.cuda import driver, user_ops
 
 libc, handle, launches = ctypes.PyDLL(None), ctypes.c_ulong(), []
 node = _native.Stream("pretend")

@@ -1,4 +1,4 @@
-"""Runs the tests of streams, markers, capture, fusion and NCCL on the simulated GPU, for machines that have no real one."""
+"""Runs the tests of streams, markers, capture, fusion and NCCL on the simulated GPU, for machines with no real one."""
 
 import os
 import subprocess

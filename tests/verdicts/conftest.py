@@ -60,9 +60,9 @@ class Outcome:
         return hang
 
 
-def _record(folder, source, stall_after, prefix):
+def _record(folder, source, stall_after):
     options = [f"--stall-after={stall_after}", f"--kill-after={stall_after}", "--on-hang=kill"]
-    watcher = [*prefix, sys.executable, str(HERE / "recorder.py"), "looks", "run", *options, "--"]
+    watcher = [sys.executable, str(HERE / "recorder.py"), "looks", "run", *options, "--"]
     with Job(folder, source, command=[*watcher, sys.executable, "job.py"], stdin=subprocess.DEVNULL) as job:
         assert job.wait() in (0, 124), job.stderr
     text = (folder / "looks").read_text()
@@ -73,13 +73,13 @@ def _record(folder, source, stall_after, prefix):
 
 @pytest.fixture
 def judged(request, tmp_path):
-    """Gives the outcome of a program under `--on-hang kill`. `prefix` goes before the watcher's command line."""
+    """Gives the outcome of a program under `--on-hang kill`."""
     path = HERE / "facts" / (re.sub(r"\W+", "_", request.node.name.removeprefix("test_")).strip("_") + ".json.xz")
 
-    def judge(source, stall_after=2, prefix=()):
+    def judge(source, stall_after=2):
         source = textwrap.dedent(source)
         if request.config.getoption("--record"):
-            saved = {"source": source, "looks": _record(tmp_path, source, stall_after, prefix)}
+            saved = {"source": source, "looks": _record(tmp_path, source, stall_after)}
             path.write_bytes(lzma.compress(json.dumps(saved).encode()))
         saved = json.loads(lzma.decompress(path.read_bytes()).decode().replace("@package", PACKAGE))
         assert saved["source"] == source, "the program has changed, so run this test with --record"

@@ -70,7 +70,8 @@ TUNNEL = f"""
 
 @pytest.fixture(scope="module")
 def browser():
-    assert (program := shutil.which("chromium")), "Chromium is not installed; on Debian, apt-get install chromium"
+    program = shutil.which("chromium")
+    assert program, "Chromium is not installed; on Debian, apt-get install chromium"
     only_loopback = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
     with sync_playwright() as playwright:
         expect.set_options(timeout=30_000)

@@ -32,6 +32,39 @@ def query(prometheus, expression):
     return [series["metric"] for series in answer["data"]["result"]]
 
 
+def test_stopped_steps_raise_an_alert_unless_the_job_has_paused_as_long_before(tmp_path):
+    def case(longest_gap, alerts):
+        values = {
+            "seconds_since_step": "0+60x20",
+            "steps_total": "9x20",
+            "longest_step_gap_seconds": f"{longest_gap}x20",
+        }
+        series = [{"series": f'hangsafe_{name}{{pid="1"}}', "values": text} for name, text in values.items()]
+        samples = [{"labels": "{}", "value": 1}] * alerts
+        query = {"expr": 'count(ALERTS{alertname="HangsafeStepsStopped"})', "eval_time": "15m", "exp_samples": samples}
+        return {"interval": "1m", "input_series": series, "promql_expr_test": [query]}
+
+    rules = {"rule_files": [str(DEPLOY / "alerts.yml")], "tests": [case(1, alerts=1), case(400, alerts=0)]}
+    (tmp_path / "test.yml").write_text(json.dumps(rules))
+    assert subprocess.run(["promtool", "test", "rules", tmp_path / "test.yml"], timeout=60).returncode == 0
+
+
+def test_open_work_and_the_last_step_have_an_age(tmp_path):
+    source = """
+        import hangsafe as hs
+        from hangsafe.runtime import count_step
+        count_step(), count_step()
+        with hs.work("request 17"):
+            input()
+        input()
+    """
+    with Job(tmp_path, source, watch=["--listen=127.0.0.1:0"]) as job:
+        job.until(lambda: job.metric("hangsafe_oldest_work_seconds"), "the work")
+        assert job.metric("hangsafe_seconds_since_step") > job.metric("hangsafe_longest_step_gap_seconds")
+        job.send()
+        job.until(lambda: job.metric("hangsafe_oldest_work_seconds") == 0, "its end")
+
+
 def test_the_alert_fires_and_resolves(tmp_path):
     subprocess.run(["promtool", "check", "config", DEPLOY / "prometheus.yml"], check=True, timeout=60)
     with contextlib.ExitStack() as stack:

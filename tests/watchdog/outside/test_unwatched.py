@@ -54,6 +54,20 @@ def test_dump_looks_past_a_shell_that_only_launched_the_job(tmp_path):
     assert blamed_lines(report) == {job.line("recv")}
 
 
+def test_dump_says_what_it_cannot_know_and_lists_the_threads_that_sat_still(tmp_path):
+    source = """
+        import queue, threading
+        threading.Thread(target=lambda: queue.Queue().get(), name="handler").start()
+        print("ready")
+        while True: pass
+    """
+    with Job(tmp_path, source) as job:
+        report = dump(job)
+    assert report["verdict"] == "running" and "was not started under `hangsafe run`" in report["summary"]
+    lines = {link["text"].split()[0]: link["site"]["line"] for link in report["chain"]}
+    assert lines["handler"] == job.line("Queue()")
+
+
 @pytest.mark.parametrize(
     ("wait", "cause"),
     [("time.sleep(600)", "long-sleep"), ("os.read(os.openpty()[1], 1)", "terminal-input")],
