@@ -73,16 +73,17 @@ def _record(folder, source, stall_after):
 
 @pytest.fixture
 def judged(request, tmp_path):
-    """Gives the outcome of a program under `--on-hang kill`."""
+    """Gives the outcome of a program under `--on-hang kill`. `edit` changes the saved looks first."""
     path = HERE / "facts" / (re.sub(r"\W+", "_", request.node.name.removeprefix("test_")).strip("_") + ".json.xz")
 
-    def judge(source, stall_after=2):
+    def judge(source, stall_after=2, edit=lambda looks: None):
         source = textwrap.dedent(source)
         if request.config.getoption("--record"):
             saved = {"source": source, "looks": _record(tmp_path, source, stall_after)}
             path.write_bytes(lzma.compress(json.dumps(saved).encode()))
         saved = json.loads(lzma.decompress(path.read_bytes()).decode().replace("@package", PACKAGE))
         assert saved["source"] == source, "the program has changed, so run this test with --record"
+        edit(saved["looks"])
         incidents, is_killed, looks = {}, False, decode(list[Look], saved["looks"], "looks")
         for judgement in judge_again(looks, stall_after, stall_after):
             is_killed |= judgement.fatal is not None

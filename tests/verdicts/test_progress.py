@@ -197,3 +197,20 @@ def test_ends(judged, name):
 @pytest.mark.parametrize("name", NEVER_ENDS)
 def test_never_ends(judged, name):
     judged(NEVER_ENDS[name]).assert_hung("stalled")
+
+
+def test_a_look_between_two_slices_of_a_wait_does_not_restart_its_clock(judged):
+    def catch_it_awake(looks):
+        for look in looks[-4::-4]:
+            for node in (node for each in look["recordings"] for node in each["nodes"] if node["kind"] == "thread"):
+                node.update(wait=None, targets=[])
+
+    source = """
+        import asyncio
+
+        async def main():
+            await asyncio.Event().wait()  # blamed
+
+        asyncio.run(main())
+    """
+    judged(source, edit=catch_it_awake).assert_hung("stalled")

@@ -80,9 +80,7 @@ class Policy:
         ranks.complete()
         _follow_waits(scene, children, work, [])
         _heed_timeouts(scene, reached)
-        for node in reached:  # a count falls when the thread that it came from ends, which must not count once more
-            node.data["activity"] = max(node.data.get("activity", 0), self._activity.get(node.id, 0))
-        self._activity = {node.id: node.data["activity"] for node in reached}
+        self._keep_counts(scene.graph)
         self._ask(scene, reached)
 
         findings = self._judge.observe(scene.graph.data(), look.clock)
@@ -96,6 +94,12 @@ class Policy:
                 judgement.fatal = finding if finding in judgement.findings else next(hangs, None)
         judgement.is_urgent = self._judge.suspicious or scene.wanted.soon
         return judgement
+
+    def _keep_counts(self, graph: Graph) -> None:
+        """A count falls when its thread ends, or for a moment no wait leads to its node. That is no progress."""
+        for node in graph.find(self._activity):
+            node.data["activity"] = max(node.data.get("activity", 0), self._activity[node.id])
+        self._activity = {id: count for id, node in graph.nodes.items() if (count := node.data.get("activity"))}
 
     def _without_echoes(self, scene: Scene, findings: list[Finding], waiters: list[Node]) -> list[Finding]:
         """A wait that anyone might end is not a second hang while some of those are deadlocked, or stuck at work."""
