@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Mapping
-from dataclasses import is_dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from .report import Report
@@ -46,13 +46,13 @@ class Mask:
         self._text = functools.cache(self._masked)
 
     def __call__(self, value: Any) -> Any:
-        if is_dataclass(value) and not isinstance(value, type):
-            return replace(value, **self(vars(value)))
+        if isinstance(value, str):
+            return self._text(value)
         if isinstance(value, dict):
             return {name: self(item) for name, item in value.items()}
         if isinstance(value, list):
             return [self(item) for item in value]
-        return self._text(value) if isinstance(value, str) else value
+        return replace(value, **self(vars(value))) if hasattr(value, "__dataclass_fields__") else value
 
     def variables(self, variables: Mapping[str, str]) -> dict[str, str]:
         return {name: MASK if _SECRET_NAME.search(name) else self(text) for name, text in variables.items()}

@@ -50,13 +50,18 @@ def packed(
     looks: list[Look], stall_after: float, kill_after: float, mask: Callable[[object], object]
 ) -> SavedFacts | None:
     """As many of the latest as fit, or None."""
-    if not looks or sum(map(_size, looks)) > _MOST_ITEMS:
+    if sum(map(_size, looks)) > _MOST_ITEMS:
         return None
-    plain = json.loads(json.dumps(looks, default=vars))
-    data = base64.b64encode(zlib.compress(json.dumps(mask(plain), separators=(",", ":")).encode())).decode()
-    if len(data) > MAX_BYTES:
-        return packed(looks[(len(looks) + 1) // 2 :], stall_after, kill_after, mask)
-    return SavedFacts(VERSION, stall_after, kill_after, data)
+    texts: list[bytes] = []
+    gauge, room = zlib.compressobj(), MAX_BYTES * 3 // 4
+    for look in reversed(looks):
+        text = json.dumps(mask(json.loads(json.dumps(look, default=vars))), separators=(",", ":")).encode()
+        if (room := room - len(gauge.compress(text) + gauge.flush(zlib.Z_SYNC_FLUSH))) < 0:
+            break
+        texts.insert(0, text)
+    while len(data := base64.b64encode(zlib.compress(b"[%b]" % b",".join(texts)))) > MAX_BYTES:
+        del texts[0]
+    return SavedFacts(VERSION, stall_after, kill_after, data.decode()) if texts else None
 
 
 def unpacked(saved: SavedFacts) -> list[Look]:
