@@ -109,7 +109,7 @@ def _connect(module: Any, real: Callable[..., None], node: Any, *args: Any, **kw
 
 def _follow_cluster(worker: Any, node: Any) -> None:
     """On a thread of its own, since a driver waits in native code."""
-    native.mark_housekeeper()
+    span = spans.housekeeping().begin()  # Its questions to the cluster are no work of the job's.
     pids = [each.process.pid for group in node.all_processes.values() for each in group]
     pool, helpers = spans.Pool("Ray"), [parties.fact(marks.HELPER, pid) for pid in pids]
     while worker.node is node:
@@ -119,6 +119,7 @@ def _follow_cluster(worker: Any, node: Any) -> None:
             except Exception:  # whatever Ray raises when its cluster does not answer
                 pool.show(is_all_here=False)
         time.sleep(slice_seconds())
+    span.end()
 
 
 def _demand(worker: Any) -> tuple[bool, str]:
