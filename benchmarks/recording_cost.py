@@ -1,7 +1,7 @@
 """What recording, markers and the daemon add to a ResNet-110 step, switched on and off in alternation.
 
 One process does both, so that plans and memory are the same. Off has no markers, records no launch, and has the daemon
-stopped. The job's own watchdog thread runs throughout; its cost is in docs/journal.md.
+stopped. The job's own watchdog thread runs throughout; its cost is in docs/internals/journal.md.
 """
 
 from __future__ import annotations

@@ -15,7 +15,7 @@ constexpr int kWorkers = 4;
 constexpr int kLocks = 6;
 constexpr int kVars = 8;
 
-// Follows the rules in docs/journal.md: the holder is cleared before the release, and set after the wait.
+// Follows the rules in docs/internals/journal.md: the holder is cleared before the release, and set after the wait.
 class RecordedLock {
  public:
   RecordedLock() {

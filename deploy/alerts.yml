@@ -1,4 +1,4 @@
-# Prometheus alert rules for `hangsafe watchdog`. See docs/metrics.md.
+# Prometheus alert rules for `hangsafe watchdog`. See docs/reference/metrics.md.
 groups:
   - name: hangsafe
     rules:

@@ -1,4 +1,4 @@
-"""The private native module. `docs/journal.md` explains the graph and its proof rules.
+"""The private native module. `docs/internals/journal.md` explains the graph and its proof rules.
 
 Importing it starts nothing. The first call that records something runs `hangsafe.runtime.start()`,
 which opens this process's journal; reading and solving never do. A forked child gets a journal of

@@ -10,7 +10,7 @@
     op.finish()
 
 Nothing here knows about other ranks: a watcher matches the records. They are published nodes whose `detail` is words
-that `hangsafe._diagnosis.ranks.records` reads back; docs/ranks.md has the format. This module loads no NumPy.
+that `hangsafe._diagnosis.ranks.records` reads back; docs/internals/journal.md has the format. It loads no NumPy.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-// The journal's file format, which docs/journal.md describes. A change that an older reader would misread needs a
+// The journal's file format, which docs/internals/journal.md describes. A change that an older reader would misread needs a
 // new kFormatVersion.
 //
 //   Header | stream markers | records (threads first) | events | text | stacks, if any were taken

@@ -19,7 +19,7 @@ TRACER = "_HANGSAFE_TRACER"
 
 
 class Settings:
-    """An immutable view of the environment. `docs/settings.md` describes each field."""
+    """An immutable view of the environment. `docs/reference/settings.md` describes each field."""
 
     engine: str
     workers: int

@@ -1,4 +1,4 @@
-"""Records the waits of code that knows nothing of hangsafe. `docs/agent.md` says what is seen.
+"""Records the waits of code that knows nothing of hangsafe. `docs/internals/agent.md` says how.
 
 Every watched interpreter loads this package as it starts, so it imports only what is built in or already loaded.
 """
