@@ -112,7 +112,8 @@ class Dead:
             elif event["kind"] == "worker-of":
                 death = replace(death, pool=event["text"])
             elif event["kind"] == "crash":
-                death = replace(death, crash=event["text"], site=Site(*event["site"]) if event["site"] else None)
+                site = Site(*event["site"]) if event["site"] else None
+                death = replace(death, at_ns=event["time_ns"], crash=event["text"], site=site)
         for node in snapshot["nodes"]:
             role, text = marks.read(node["detail"])
             if role == marks.SHARED_LOCK and node["targets"]:

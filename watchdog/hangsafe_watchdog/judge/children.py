@@ -79,7 +79,9 @@ class Children:
     def _link_pool(self, pool: Node, key: str) -> None:
         scene = self._scene
         workers = [each for each in scene.look.recordings if each.pool == key and each.pid in scene.job.processes]
-        crashes = [each for each in self._untimely if each.crash and each.pool == key]
+        crashes = sorted(
+            (each for each in self._untimely if each.crash and each.pool == key), key=lambda each: each.at_ns
+        )
         latest = crashes[-(count := int(limits.CRASHES_A_WORKER) * max(len(workers), 1)) :]
         first_ns, last_ns = (latest[0].at_ns, latest[-1].at_ns) if latest else (0, 0)
         goes_on = scene.look.now_ns - last_ns < max(last_ns - first_ns, limits.RETRY_GRACE_S * 1e9)
@@ -87,7 +89,8 @@ class Children:
         if len(latest) == count and goes_on and len({each.site for each in latest}) == 1:
             # They die of one error as fast as they are replaced. That is not work, so all such deaths share a node.
             pool.facts["crashes"], targets = True, [self._node(latest[-1], alike=(pool.id, latest[-1].site))]
-            workers = [each for each in workers if min(data["since_ns"] for data in each.nodes) < first_ns]
+            survived_ns = first_ns - limits.RETRY_GRACE_S * 1e9  # a younger one may be on its way to the same end
+            workers = [each for each in workers if min(data["since_ns"] for data in each.nodes) < survived_ns]
         pool.point_to([*targets, *(scene.thread_node(each.pid) for each in workers)])
 
     def _founder(self, pid: int) -> int:
