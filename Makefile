@@ -1,6 +1,7 @@
 # `make demo` sets up .venv. `make test` and `make lint` set up .venv-test, which also holds PyTorch.
 
 PYTHON ?= python3
+PYTHONS ?= 3.10 3.11 3.12 3.13 3.14 3.15
 
 # cuda12 or cuda13, by the newest CUDA that the driver runs; empty without a GPU. Override with `make demo CUDA=`.
 CUDA ?= $(shell nvidia-smi 2>/dev/null | awk -F 'CUDA (UMD )?Version: *' \
@@ -17,7 +18,7 @@ DEMO_STAMP := .venv/installed-$(or $(CUDA),cpu)
 TEST_CUDA := $(filter cuda13,$(CUDA))
 TEST_STAMP := .venv-test/installed-$(or $(TEST_CUDA),cpu)
 
-.PHONY: demo test lint names clean
+.PHONY: demo test lint names wheels clean
 
 demo: $(DEMO_STAMP)
 	.venv/bin/hangsafe run -- .venv/bin/python examples/digits.py
@@ -37,8 +38,11 @@ lint: $(TEST_STAMP)
 names: $(TEST_STAMP)
 	.venv-test/bin/python -m tests.names
 
+wheels:
+	deploy/build-wheels $(PYTHONS)
+
 clean:
-	rm -rf .venv .venv-test .venv-cuda12 .venv-cuda13 build dist
+	rm -rf .venv .venv-* build dist
 
 $(DEMO_STAMP): pyproject.toml $(NATIVE)
 	$(PYTHON) -m venv .venv
