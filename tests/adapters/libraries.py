@@ -1,5 +1,7 @@
 """Each adapter against its real library. `.ci/run` installs those and runs this file; `make test` does not."""
 
+import subprocess
+
 import pytest
 
 from tests.adapters.programs import NOTEBOOK, ON_LOOPBACK, PROGRAMS
@@ -7,7 +9,10 @@ from tests.jobs import Job, blamed_lines, run
 
 WATCH = ["--stall-after=2", "--kill-after=2", "--on-hang=kill"]
 
-pytestmark = pytest.mark.timeout(240)
+pytestmark = [
+    pytest.mark.timeout(240),
+    pytest.mark.skipif(subprocess.run([*ON_LOOPBACK, "/bin/true"]).returncode != 0, reason="needs network namespaces"),
+]
 
 
 def the_hang(job):
