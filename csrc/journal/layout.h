@@ -1,5 +1,5 @@
-// The journal's file format, which docs/internals/journal.md describes. A change that an older reader would misread needs a
-// new kFormatVersion.
+// The journal's file format, which docs/internals/journal.md describes. A change that an older reader would misread
+// needs a new kFormatVersion.
 //
 //   Header | stream markers | records (threads first) | events | text | stacks, if any were taken
 //
