@@ -47,7 +47,7 @@ def test_a_job_that_is_not_python_shows_everywhere_as_its_watcher_has_judged_it(
             assert daemon.metric("hangsafe_hung", verdict="stalled", cause=report["cause"]["kind"]) == 1
             labels = {"slurm_job_id": "41", "pod": "train-0", "namespace": "ml", "container": "main"}
             assert daemon.metric("hangsafe_job_info", job_id=report["job"]["id"], **labels) == 1
-            assert re.search(rf"train-0 +stalled .* {report['cause']['kind']}", top(daemon.job_env))
+            assert re.search(rf"train-0 +stalled +1 .* {report['cause']['kind']}", top(daemon.job_env))
             page = daemon.get(f"/job?id={report['job']['id']}")[1]
             assert "mkfifo pipe" in page and str(job.folder) in page and "hunter2" not in page
 

@@ -48,7 +48,7 @@ def row_of(job: JobStatus) -> Row:
         user=user_name(job.uid),
         state=job.state,
         cause=", ".join(sorted(cause for verdict, cause in job.open if verdict == job.state)),
-        processes=max(sum(process.status["alive"] for process in processes), job.has_root),
+        processes=max(sum(process.status["alive"] for process in processes), int(job.has_root)),
         steps=max((process.status["steps"] for process in processes), default=0),
         pending=sum(process.status["pending_ops"] for process in processes if process.status["alive"]),
         oldest=_age(longest) if longest else "",
