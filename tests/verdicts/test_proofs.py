@@ -19,6 +19,7 @@ CUT_BY_SOMEONE = [
     ("alarm", "timer"),
     ("handler releases", "sleep"),
     ("terminated process", "timer"),
+    ("terminated process", "child"),
 ]
 
 CYCLE = """
@@ -70,6 +71,34 @@ def test_a_bare_lock_is_only_stalled_while_a_thread_could_be_woken(judged):
         lock.acquire()  # blamed
     """
     judged(source).assert_hung("stalled")
+
+
+def test_a_native_timer_that_never_goes_off_excuses_a_wait_only_for_a_time(judged):
+    source = """
+        import ctypes, queue, time
+        ctypes.CDLL("librt.so.1").timer_create(time.CLOCK_MONOTONIC, None, ctypes.byref(ctypes.c_void_p()))
+        queue.Queue().get()  # blamed
+    """
+    outcome = judged(source, stall_after=1)
+    outcome.assert_hung("stalled")
+    assert outcome.seconds > 10
+
+
+def test_a_child_that_works_does_not_excuse_a_lone_threads_join_of_another(judged):
+    source = """
+        import multiprocessing, queue
+        fork = multiprocessing.get_context("fork")
+
+        def work():
+            while True:
+                sum(range(100_000))
+
+        fork.Process(target=work, daemon=True).start()
+        child = fork.Process(target=lambda: queue.Queue().get())  # blamed
+        child.start()
+        child.join()
+    """
+    assert [each.verdict for each in judged(source).hangs] == ["stalled"]
 
 
 def test_deadlocked_helpers_do_not_end_a_job_that_works(judged):

@@ -68,7 +68,11 @@ def follow(scene: Scene, node: Node, waiter: Node | None) -> None:
     if role == marks.TASK:
         _follow_task(scene, node, waiter)
     elif role == marks.PID:
-        scene.open_to(node, [*scene.below(int(text)), *scene.below(node.pid)[:1]])  # its parent may terminate it
+        # Another thread of its parent may terminate it, and may be waiting for any other child until then.
+        family = scene.below(node.pid)
+        others = (each for each in scene.job.threads(family[:1]) if each.node not in (None, waiter))
+        has_company = any(each.state != "housekeeper" for each in others)
+        scene.open_to(node, [*scene.below(int(text)), *(family if has_company else family[:1])])
     elif role == marks.WORKERS or node.kind == "executor":
         _drop_idle(scene, node)
         if not scene.graph.blockers(node):

@@ -135,7 +135,9 @@ class Scene:
         if process.has_service and self.job.unseen_pool:
             return f"Not all the workers of {self.job.unseen_pool} can be seen, and the others may be working."
         if process.sample.has_timers and not process.is_helper:
-            return "Native code has set a timer, which may end the wait."
+            # The kernel lists spent ones too, so it gets the time that the longest known timer would.
+            if self.job.is_near(max(_stirred_at(process), process.main.quiet_since), self.now, self.now):
+                return "Native code has set a timer, which may end the wait."
         for timer in process.timers:
             if timer.repeats or self.job.is_near(timer.since, timer.due, self.now):
                 return f"{'An alarm' if timer.kind == 'alarm' else 'A timer'} is about to go off, and may end the wait."
