@@ -207,8 +207,7 @@ void Judge::keep_proven(const Graph& graph, const NodeSet& suspect, std::vector<
   }
 }
 
-Judge::Memory& Judge::follow_wait(const Node& node, double moved_at) {
-  Memory& memory = memory_.at(node.id);
+void Judge::follow_wait(Memory& memory, const Node& node, double moved_at) const {
   if (memory.since_ns != node.wait->since_ns) {
     memory.since_ns = node.wait->since_ns;
     memory.watched_from = clock_;
@@ -218,7 +217,6 @@ Judge::Memory& Judge::follow_wait(const Node& node, double moved_at) {
   }
   if (moved_at > memory.watched_from) memory.quiet_from = moved_at;
   memory.progress = node.progress;
-  return memory;
 }
 
 void Judge::find_stalls(const Graph& graph, const NodeSet& doomed, std::vector<Finding>& findings) {
@@ -228,10 +226,12 @@ void Judge::find_stalls(const Graph& graph, const NodeSet& doomed, std::vector<F
     const bool root = components.is_sink(component);
     for (int member : components.members(component)) {
       const Memory& memory = memory_.at(graph[member].id);
+      // A thread that is caught between two tries of its wait has no edges, which must not take its excuse away.
+      const bool is_between = !graph[member].wait && clock_ - memory.waited_at < RETRY_GRACE_S;
       outlooks[component].add({
           .moved_at = root && !graph[member].guessed ? std::max(memory.moved_at, memory.first_seen) : memory.moved_at,
-          .expected = graph[member].expected_for > 0,
-          .excused = graph[member].excuse != Excuse::none,
+          .expected = graph[member].expected_for > 0 || (is_between && memory.expected),
+          .excused = graph[member].excuse != Excuse::none || (is_between && memory.excused),
           .doomed = doomed[member],
       });
       for (int target : graph.targets(member)) outlooks[component].add(outlooks[components.of(target)]);
@@ -240,9 +240,14 @@ void Judge::find_stalls(const Graph& graph, const NodeSet& doomed, std::vector<F
 
   std::vector<int> stalled, slow, behind;
   for (int node = 0; node < graph.size(); ++node) {
-    if (!graph[node].wait || graph[node].idle) continue;
+    if (!graph[node].wait) continue;
     const Outlook& outlook = outlooks[components.of(node)];
-    Memory& memory = follow_wait(graph[node], outlook.moved_at);
+    Memory& memory = memory_.at(graph[node].id);
+    memory.waited_at = clock_;
+    memory.expected = outlook.expected;
+    memory.excused = outlook.excused;
+    if (graph[node].idle) continue;
+    follow_wait(memory, graph[node], outlook.moved_at);
     if (doomed[node] || outlook.expected) continue;
 
     const double quiet = clock_ - memory.quiet_from;

@@ -65,6 +65,11 @@ class Judge {
     double waiting_from = 0;
     double quiet_from = 0;
     bool slow = false;
+
+    // What the wait led to when it was last seen.
+    double waited_at = 0;
+    bool expected = false;
+    bool excused = false;
   };
 
   struct Incident {
@@ -76,7 +81,7 @@ class Judge {
   void find_deadlocks(const Graph& graph, const NodeSet& stuck, std::vector<Finding>& findings) const;
   void keep_proven(const Graph& graph, const NodeSet& suspect, std::vector<Finding>& findings) const;
   void find_stalls(const Graph& graph, const NodeSet& doomed, std::vector<Finding>& findings);
-  Memory& follow_wait(const Node& node, double moved_at);
+  void follow_wait(Memory& memory, const Node& node, double moved_at) const;
   void track(const Graph& graph, std::vector<Finding>& findings);
 
   double stall_after_;

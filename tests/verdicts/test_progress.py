@@ -199,12 +199,14 @@ def test_never_ends(judged, name):
     judged(NEVER_ENDS[name]).assert_hung("stalled")
 
 
-def test_a_look_between_two_slices_of_a_wait_does_not_restart_its_clock(judged):
-    def catch_it_awake(looks):
-        for look in looks[-4::-4]:
-            for node in (node for each in look["recordings"] for node in each["nodes"] if node["kind"] == "thread"):
+def catch_event_loops_awake(looks):
+    for look in looks[-4::-4]:
+        for node in (node for each in look["recordings"] for node in each["nodes"]):
+            if node.get("wait") and node["wait"]["kind"] == "task":
                 node.update(wait=None, targets=[])
 
+
+def test_a_look_between_two_slices_of_a_wait_does_not_restart_its_clock(judged):
     source = """
         import asyncio
 
@@ -213,4 +215,19 @@ def test_a_look_between_two_slices_of_a_wait_does_not_restart_its_clock(judged):
 
         asyncio.run(main())
     """
-    judged(source, edit=catch_it_awake).assert_hung("stalled")
+    judged(source, edit=catch_event_loops_awake).assert_hung("stalled")
+
+
+def test_a_look_between_two_slices_of_a_wait_does_not_lose_its_excuse(judged):
+    source = """
+        import asyncio, threading
+        from concurrent.futures import ThreadPoolExecutor
+
+        async def main():
+            done, loop = asyncio.Event(), asyncio.get_running_loop()
+            threading.Timer(6, loop.call_soon_threadsafe, [done.set]).start()
+            await done.wait()
+
+        ThreadPoolExecutor(1).submit(asyncio.run, main()).result()
+    """
+    judged(source, edit=catch_event_loops_awake).assert_left_alone()
