@@ -30,6 +30,8 @@ def test_a_job_that_began_earlier_outlives_one_daemon_and_is_found_by_the_next(t
             assert blamed_lines(report) == {job.line("push_async")}
             assert report["cause"]["sites"][0]["code"].startswith("hs.engine.push_async(fetch")
             assert 'MainThread began to wait for var "batch"' in [event["text"] for event in report["events"]]
+            # It publishes the incident just after it has written the report.
+            first.until(lambda: any(report["id"] in each.read_text() for each in journals.glob("*.state")))
         with Daemon(tmp_path / "second", journals, QUICK) as second:
             second.until(lambda: second.metric("hangsafe_hung", job_name=env["SLURM_JOB_NAME"]) == 1)
             assert second.wait_for_report("stalled")["id"] == report["id"]  # this one keeps its reports elsewhere
