@@ -78,7 +78,8 @@ void Reader::read_header(Image& image) const {
                      ", but this hangsafe reads format " + std::to_string(kFormatVersion) + "; upgrade it");
   }
   if (!is_plausible(header.sizes) || header.threads_used > header.sizes.threads ||
-      header.nodes_used > header.sizes.nodes || header.streams_used > kStreams || header.pid > INT32_MAX) {
+      header.nodes_used > header.sizes.nodes || header.streams_used > kStreams || header.pid > INT32_MAX ||
+      header.frozen_ns < 0) {
     throw BadJournal(path_ + " is corrupt");
   }
   if (own_) {

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import itertools
 import json
 import os
 import struct
@@ -25,6 +26,7 @@ from tests.watchdog.programs import DEADLOCK
 
 ODD_VALUES = [None, True, -1, 0, 10**400, 1e308, float("nan"), "", "\ud800\x1b[2J<script>", [], [[]], {}, {"a": [1]}]
 ODD_WORDS = [0, 1, 2**31 - 1, 2**32 - 1, 2**63 - 1, 2**63, 2**64 - 1]
+HEADER_BYTES = 192  # up to its table of kinds
 
 
 def samples(folder):
@@ -43,8 +45,8 @@ def corrupt_journals(original, folder, count, random):
     path.write_bytes(original)
     for _ in range(count):
         with open(path, "r+b", buffering=0) as file:
-            if random.random() < 0.8:  # as if its process lived
-                fcntl.fcntl(file, fcntl.F_OFD_SETLK, struct.pack("hhqqi", fcntl.F_WRLCK, os.SEEK_SET, 0, 1, 0))
+            if random.random() < 0.8:
+                _own(file)
             offsets = [random.choice(used) + random.choice([0, 0, 4, 8]) for _ in range(random.choice([1, 3, 30]))]
             for offset in offsets:
                 copied = random.choice(used)
@@ -57,6 +59,25 @@ def corrupt_journals(original, folder, count, random):
             for offset, size in [(0, len(original))] if truncated else [(offset, 8) for offset in offsets]:
                 os.pwrite(file.fileno(), original[offset : offset + size], offset)
     return outcomes
+
+
+def odd_headers(original, folder):
+    """Every odd word in each of the header's counters and times. Most are 0, so random damage seldom meets them."""
+    options = settings.load({"HANGSAFE_STALL_AFTER": "0.000001"})
+    path, outcomes = folder / "1-1-1.journal", Counter()
+    path.write_bytes(original)
+    with open(path, "r+b", buffering=0) as file:
+        _own(file)
+        for offset, word in itertools.product(range(0, HEADER_BYTES, 8), ODD_WORDS):
+            os.pwrite(file.fileno(), struct.pack("Q", word), offset)
+            outcomes[_watch(path, options)] += 1
+            os.pwrite(file.fileno(), original[offset : offset + 8], offset)
+    return outcomes
+
+
+def _own(file):
+    """As if its process lived."""
+    fcntl.fcntl(file, fcntl.F_OFD_SETLK, struct.pack("hhqqi", fcntl.F_WRLCK, os.SEEK_SET, 0, 1, 0))
 
 
 def _watch(path, options):
@@ -76,16 +97,27 @@ def _watch(path, options):
 
 
 def corrupt_reports(original, count, random):
-    outcomes = Counter()
-    for _ in range(count):
-        try:
-            report = report_files.decoded(random.choice([_with_odd_values, _with_odd_bytes])(original, random))
-        except ValueError:
-            outcomes["refused"] += 1
-        else:
-            _show(report)
-            outcomes["read"] += 1
+    return Counter(_read(_with_odd_bytes(original, random)) for _ in range(count))
+
+
+def odd_reports(original):
+    """Every odd value in every field. A sample of them would depend on the report, which differs from run to run."""
+    report, outcomes = json.loads(original), Counter()
+    for parent, key in dict(_fields(report)).values():
+        right = parent[key]
+        for parent[key] in ODD_VALUES:
+            outcomes[_read(json.dumps(report).encode())] += 1
+        parent[key] = right
     return outcomes
+
+
+def _fields(parent, path=()):
+    """With their paths, in which the items of a list are all one."""
+    for key, value in parent.items() if isinstance(parent, dict) else enumerate(parent):
+        inner = (*path, key if isinstance(key, str) else 0)
+        yield inner, (parent, key)
+        if isinstance(value, (dict, list)):
+            yield from _fields(value, inner)
 
 
 def _with_odd_bytes(original, random):
@@ -95,16 +127,13 @@ def _with_odd_bytes(original, random):
     return bytes(data[: random.randrange(len(data))] if random.random() < 0.1 else data)
 
 
-def _with_odd_values(original, random):
-    report = parent = json.loads(original)
-    while True:
-        key = random.choice(list(parent) if isinstance(parent, dict) else range(len(parent)))
-        if not (isinstance(parent[key], (dict, list)) and parent[key] and random.random() < 0.9):
-            break
-        parent = parent[key]
-    alike = [value for value in ODD_VALUES if type(value) is type(parent[key])]
-    parent[key] = random.choice(random.choice([alike, alike, ODD_VALUES]) or ODD_VALUES)
-    return json.dumps(report).encode()
+def _read(data):
+    try:
+        report = report_files.decoded(data)
+    except ValueError:
+        return "refused"
+    _show(report)
+    return "read"
 
 
 def _show(report):
