@@ -1,6 +1,6 @@
 """What `hangsafe run` adds to a trivial ASGI request, and to a stream of tiny Ray tasks. Exits with 1 from 3%.
 
-    python -m benchmarks.adapters [asgi] [ray]
+    python -m benchmarks.adapters [asgi] [uvloop] [ray]
 
 A watched job and a plain one stay up and take short turns, so that each pair of turns meets the same load. Two runs of
 one job differ by a percent or two, so this takes several pairs of jobs.
@@ -25,6 +25,7 @@ async def app(scope, receive, send):
     await send({"type": "http.response.start", "status": 200, "headers": [(b"content-length", b"0")]})
     await send({"type": "http.response.body"})
 
+bytearray(1 << 22)  # Until it has freed a large block, glibc maps each of asyncio's buffers anew.
 listener = socket.create_server(("127.0.0.1", 0))
 CLIENT = f'''
 import os, socket, statistics, time
@@ -39,7 +40,7 @@ while os.read(0, 1):
 '''
 os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})  # cores differ in speed
 subprocess.Popen([sys.executable, "-S", "-c", CLIENT])
-uvicorn.Server(uvicorn.Config(app, lifespan="off", log_level="error", timeout_keep_alive=60)).run([listener])
+uvicorn.Server(uvicorn.Config(app, lifespan="off", log_level="error", timeout_keep_alive=60, loop=LOOP)).run([listener])
 """
 RAY_TASKS = f"""{RAY}
 task = ray.remote(lambda: None)
@@ -49,7 +50,11 @@ while os.read(0, 1):
     print((time.perf_counter() - began) / 200)
 """
 # With the pairs of jobs, and the turns of each.
-MEASURES = {"asgi": (ASGI, 8, 100), "ray": (RAY_TASKS, 4, 60)}
+MEASURES = {
+    "asgi": (ASGI.replace("LOOP", "'asyncio'"), 8, 100),
+    "uvloop": (ASGI.replace("LOOP", "'uvloop'"), 8, 100),
+    "ray": (RAY_TASKS, 4, 60),
+}
 WARM_UP = 10
 
 

@@ -57,8 +57,8 @@ if TYPE_CHECKING:
     from hangsafe._names.hs import *  # noqa: F403
     from hangsafe._progress_bar import progress
     from hangsafe._record.agent import watch
-    from hangsafe._record.agent.spans import work
     from hangsafe._record.runtime import expect_wait
+    from hangsafe._record.work import work
     from hangsafe._saving import Checkpoints, load, save
     from hangsafe._stand_ins import accelerator, compiler, hub, jit
     from hangsafe._stand_ins import tracing as fx
@@ -118,7 +118,7 @@ _NAMES = {
     "_tensor.ops.convert": "channels_last contiguous_format preserve_format",
     "_progress_bar": "progress",
     "_base.capturing": "CaptureError",
-    "_record.agent.spans": "work",
+    "_record.work": "work",
     "_record.runtime": "expect_wait",
     "_saving": "Checkpoints load save",
     "_tensor.tensor": "Size Tensor",

@@ -2,6 +2,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "agent/asgi.h"
 #include "agent/blocking.h"
 #include "agent/holders.h"
 #include "agent/methods.h"
@@ -63,13 +64,8 @@ void bind_agent(py::module_& parent) {
   module.def("mark_timer", [] { this_thread().set_state(journal::State::timer); });
   module.def("mark_housekeeper", [] { this_thread().set_state(journal::State::housekeeper); });
   module.def("count_progress", [] { this_thread().count_progress(); });
-  py::class_<agent::Span>(module, "Span", py::is_final())
-      .def(py::init([](const py::str& name, const py::str& detail, bool is_work) {
-        return std::make_unique<agent::Span>(to_utf8(name), to_utf8(detail), is_work);
-      }))
-      .def("end", &agent::Span::end)
-      .def("stop_counting", &agent::Span::stop_counting)
-      .def_readonly("node", &agent::Span::node);
+  agent::bind_spans(module);
+  module.def("asgi_in_spans", agent::asgi_in_spans);
   module.def("place", [](Node& node, journal::Site site) {
     node.body().site = site;
     node.update();

@@ -4,29 +4,18 @@
 // take a record, so that a crowd of requests cannot fill the journal. The header says when the oldest work began.
 #pragma once
 
-#include <list>
-
 #include "bindings/recording.h"
 
 namespace hangsafe::agent {
 
-class Span {
- public:
-  Span(std::string_view name, std::string_view detail, bool is_work);
-  Span(const Span&) = delete;
-  ~Span() { end(); }
+namespace py = pybind11;
 
-  void end();
+// Adds `Span`, which hangsafe/_record/agent/spans.py describes, `current_span` and `request_name`. It is a plain
+// CPython type, since in Python or through pybind11 it would add a tenth to a short request.
+void bind_spans(py::module_& module);
 
-  // It stays in the journal, but its age and its end no longer count.
-  void stop_counting();
-
-  bindings::Node node;  // Its first holder is the thread.
-
- private:
-  journal::Journal* journal_;  // Null once it has ended.
-  std::optional<std::list<int64_t>::iterator> place_;
-  bool is_shown_;
-};
+// A new Span for a request that the running task is to serve. It is the current one for the rest of that task.
+py::object enter_request(PyObject* method, PyObject* path);
+void end_request(py::handle span);
 
 }  // namespace hangsafe::agent

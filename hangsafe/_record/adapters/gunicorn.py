@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from hangsafe._record.agent.spans import Span, current, request_name, serving, span_during
+from hangsafe._base.marks import REQUEST
+from hangsafe._record.agent.spans import Span, current, request_name, serving, span_during, stream
 from hangsafe._record.agent.task_edges import variables_of
 from hangsafe._record.agent.wrapping import around
 
@@ -38,14 +39,14 @@ def install_responses(module: Any) -> None:
     def send_headers(real: Callable[..., None], response: Any) -> None:
         real(response)
         if response.chunked and (span := current.get()):
-            span.stream()
+            stream(span)
 
     around(module.Response, "send_headers", send_headers)
 
 
 def install_asgi(module: Any) -> None:
     def describe(_: object, request: Any, *__: object) -> Span:
-        span = Span(request_name(request.method, request.path))
+        span = Span(request_name(request.method, request.path), REQUEST)
         span.streams = lambda: variables_of(span.task, "_handle_http_request")["response_started"]
         return span
 
@@ -53,4 +54,4 @@ def install_asgi(module: Any) -> None:
 
 
 def _request(request: Any, client: Any) -> Span:
-    return Span(request_name(request.method, request.path), client=client.fileno())
+    return Span(request_name(request.method, request.path), REQUEST, client=client.fileno())

@@ -6,6 +6,7 @@ import os
 import shutil
 from typing import TYPE_CHECKING, Any
 
+from hangsafe._base import marks
 from hangsafe._record import runtime
 from hangsafe._record.agent import spans
 from hangsafe._record.agent.wrapping import around, guarded
@@ -49,7 +50,7 @@ def _is_in_cell() -> bool:
 
 
 def _cell(shell: Any, source: str = "", *_: object) -> spans.Span:
-    return spans.Span(f"cell {shell.execution_count}")
+    return spans.Span(f"cell {shell.execution_count}", marks.REQUEST)
 
 
 def _keep_source(folder: str, path: str, source: str, number: int) -> None:

@@ -7,7 +7,6 @@ import functools
 import os
 import sys
 import time
-import types
 from typing import TYPE_CHECKING, Any
 
 from hangsafe import _native
@@ -16,7 +15,7 @@ from hangsafe._native import agent as native
 from hangsafe._record.agent import parties, spans
 from hangsafe._record.agent.threads import timeout_among
 from hangsafe._record.agent.waits import slice_seconds
-from hangsafe._record.agent.wrapping import around, guarded, look_alike, unseen
+from hangsafe._record.agent.wrapping import around, guarded
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -50,8 +49,7 @@ def install_functions(module: Any) -> None:
 
 def install_train(module: Any) -> None:
     def run(real: Callable[..., None], runner: object, target: Callable[[], Any]) -> None:
-        span = spans.Span("Ray Train's function", marks.JOB)
-        real(runner, look_alike(unseen(spans.call_in, span, target, (), {}), target))
+        real(runner, spans.in_spans(target, lambda: spans.Span("Ray Train's function", marks.JOB)))
 
     around(module.ThreadRunner, "run", run)
 
@@ -67,16 +65,14 @@ def _as_work(info: Any, worker: Any, descriptor: Any) -> Any:
     function, actor = info.function, descriptor.class_name
     name = f"Ray {'call' if actor else 'task'} {actor}{'.' * bool(actor)}{descriptor.function_name.rpartition('.')[2]}"
 
-    def describe() -> spans.Span:
-        key, queue = _keys(worker.current_task_id.hex())
+    role = marks.CALL if actor else marks.JOB
+
+    def describe(*_: object) -> spans.Span:
+        key, queue = _keys(worker.core_worker.get_current_task_id().hex())
         takes_one_at_a_time = actor and native.is_main_thread() and not worker.core_worker.current_actor_is_asyncio()
-        return spans.Span(name, marks.CALL if actor else marks.JOB, key, queue if takes_one_at_a_time else "-")
+        return spans.Span(name, role, key, queue if takes_one_at_a_time else "-")
 
-    def run(*args: Any, **kwargs: Any) -> Any:
-        result = spans.call_in(span := guarded(describe), function, args, kwargs)
-        return spans.await_in(span, result) if span and type(result) is types.CoroutineType else result
-
-    return info._replace(function=functools.wraps(function)(unseen(run)))
+    return info._replace(function=functools.wraps(function)(spans.in_spans(function, describe)))
 
 
 def _awaiting(references: Any, timeout: float | None) -> _native.Wait | None:

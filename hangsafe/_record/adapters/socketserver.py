@@ -37,7 +37,7 @@ def _request(server: Any, request: Any, *_: object) -> spans.Span:
     if vars(server).get(_ON_THE_SIDE):
         return spans.housekeeping()
     name = f"a request to {getattr(server.RequestHandlerClass, '__name__', 'the server')}"
-    return spans.Span(name, client=request.fileno() if hasattr(request, "fileno") else -1)
+    return spans.Span(name, marks.REQUEST, client=request.fileno() if hasattr(request, "fileno") else -1)
 
 
 def _own_span(handler: Any) -> spans.Span | None:
@@ -63,4 +63,4 @@ def _handle_one_request(real: Callable[..., None], handler: Any) -> None:
 def _send_header(real: Callable[..., None], handler: Any, keyword: str, value: object) -> None:
     real(handler, keyword, value)
     if type(value) is str and value.startswith(_STREAMS) and (span := guarded(_own_span, handler)):
-        span.stream()
+        spans.stream(span)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from hangsafe._record.agent.spans import Span, request_name, serving, span_during
+from hangsafe._record.agent.spans import asgi_in_spans, serving, span_during
+from hangsafe._record.agent.wrapping import around
 
 
 def install_server(module: Any) -> None:
@@ -16,13 +17,15 @@ def install_supervisors(module: Any) -> None:
         span_during(supervisor, "run", lambda _: serving())
 
 
-def install_protocol(module: Any) -> None:
-    span_during(module.RequestResponseCycle, "run_asgi", _request)
+def install_config(module: Any) -> None:
+    around(module.Config, "load", _load)
 
 
-def _request(cycle: Any, _: object) -> Span:
-    # A body that is slow to come is a stream too.
-    return Span(
-        request_name(cycle.scope["method"], cycle.scope["path"]),
-        streams=lambda: cycle.response_started or cycle.more_body,
-    )
+def _load(real: Any, config: Any) -> None:
+    real(config)
+    config.loaded_app = asgi_in_spans(config.loaded_app, _streams)
+
+
+def _streams(send: Any) -> bool:
+    """A body that is slow to come is a stream too."""
+    return send.__self__.response_started or send.__self__.more_body

@@ -1,115 +1,49 @@
 """Where work begins, ends and is waited for. This is all that an adapter for a server or a task pool needs.
 
-A span is what a thread or an asyncio task does for a while. Its role, one of those in `marks`, says how it is judged.
+`Span(name, role, key="-", queue="-", client=-1)` is what a thread or an asyncio task does for a while. Its role, one of
+those in `marks`, says how it is judged. `key` is what others wait for it by, `queue` what they wait behind it in, and
+`client` a socket's number. It lasts from `begin()` to `end()`; `enter()` and `leave()` also make it the `current` one.
+In a task, a function that is set as its `streams` tells whether the answer is already under way.
 """
 
 from __future__ import annotations
 
 import sys
-from _contextvars import ContextVar
+from types import CoroutineType
 
 from hangsafe import _native
 from hangsafe._base import marks
 from hangsafe._native import agent as native
 from hangsafe._record.agent import parties
-from hangsafe._record.agent.wrapping import around, guarded, look_alike, without_agent
+from hangsafe._record.agent.wrapping import guarded, look_alike, without_agent
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable
-    from typing import Any
+    from typing import Any, TypeAlias
 
 MOST_AWAITED = 8
 _IS_COROUTINE = 0x80  # Among a code's flags.
 
 # A timer or a task that is made during a span keeps this, and so is known to be part of it.
-current: ContextVar[Span | None] = ContextVar("hangsafe.work", default=None)
+current = native.current_span
+request_name = native.request_name
+Span: TypeAlias = native.Span
 _takes_work: _native.Node | None = None
 
 
-class Span:
-    """`key` is what others wait for it by, and `queue` what they wait behind it in. `client` is a socket's number.
-
-    In a task, `streams()` tells whether the answer is already under way.
-    """
-
-    __slots__ = ("_loop", "_outer", "_words", "name", "role", "shown", "streams", "task")
-
-    def __init__(
-        self,
-        name: str,
-        role: str = marks.REQUEST,
-        key: str = "-",
-        queue: str = "-",
-        client: int = -1,
-        streams: Callable[[], bool] = bool,
-    ) -> None:
-        self.name, self.role, self.streams, self._words = name, role, streams, f"{key} {queue} {client}"
-        self.shown: Any = None
-        self.task: Any = None
-
-    def begin(self, task: Any = None) -> Span:
-        self.task = task
-        self.shown = native.Span(self.name, self._detail(0), self.role in marks.WORK)
-        if task:
-            self._loop = _event_loop()
-            self._loop.add(self)
-        return self
-
-    def end(self) -> None:
-        if self.shown:
-            self.shown.end()
-        if self.task:
-            self._loop.spans.pop(self, None)
-        self.shown = self.task = None
-
-    def enter(self, task: Any = None) -> Span:
-        self._outer = current.get()
-        current.set(self)
-        return self.begin(task)
-
-    def leave(self) -> None:
-        self.end()
-        current.set(self._outer)
-
-    def stream(self) -> None:
-        """Its answer has begun, and may be meant to fall silent for any time, as a stream of events does."""
-        if self.shown:
-            self.role, self.streams = marks.CALL, bool
-            self.shown.stop_counting()
-            self.show_timer(0)
-
-    def show_timer(self, due: float) -> None:
-        """When the next timer that was set during it is due, or 0."""
-        self.shown.node.detail = self._detail(int(min(due, 1e9) * 1e9))
-
-    def _detail(self, due_ns: int) -> str:
-        return f"agent {marks.SPAN} {self.role} {self._words} {due_ns} {self.task is not None:d}"
+def enter_work(name: str) -> Span:
+    """For `hs.work`. From then on the process is known to take work."""
+    global _takes_work
+    _takes_work = _takes_work or parties.fact(marks.TAKES_WORK)
+    _takes_work.publish()  # Again after a fork.
+    return _in_task(Span(name, marks.REQUEST)).enter()
 
 
-class work:
-    """`with hs.work("request 17"):` marks a piece of work, in a thread or an asyncio task.
-
-    While it is open, whoever runs it is judged as a main thread is. With none open, waiting for more is no stall.
-    """
-
-    def __init__(self, name: str) -> None:
-        if not isinstance(name, str):
-            raise TypeError(f"work: name must be a str, not {type(name).__name__}")
-        self._name = f'work "{name[:40]}"'
-
-    def __enter__(self) -> None:
-        global _takes_work
-        _takes_work = _takes_work or parties.fact(marks.TAKES_WORK)
-        _takes_work.publish()  # Again after a fork.
-        self._span = Span(self._name).enter(_running_task())
-
-    def __exit__(self, *error: object) -> None:
-        self._span.leave()
-
-
-def request_name(method: str, path: str) -> str:
-    return f'request "{method} {path.partition("?")[0][:28]}"'
+def stream(span: Span) -> None:
+    """Its answer has begun, and may be meant to fall silent for any time, as a stream of events does."""
+    span.role, span.streams = marks.CALL, None
+    span.stop_counting().show_timer(0)
 
 
 def serving() -> Span:
@@ -126,12 +60,12 @@ def span_during(owner: object, name: str, describe: Callable[..., Span | None]) 
     """Each call of `owner.name`, which may be async, runs in the span that `describe` makes of its arguments."""
     real = getattr(owner, name)
     if not real.__code__.co_flags & _IS_COROUTINE:
-        return around(owner, name, lambda real, *args, **kwargs: call_in(guarded(describe, *args), real, args, kwargs))
+        return setattr(owner, name, in_spans(real, describe))
 
     async def wrapper(*args: Any, **kwargs: Any) -> Any:
         span = guarded(describe, *args)
         if span:
-            span.enter(_running_task())
+            _in_task(span).enter()
         try:
             return await real(*args, **kwargs)
         except BaseException as error:
@@ -145,18 +79,38 @@ def span_during(owner: object, name: str, describe: Callable[..., Span | None]) 
     return None
 
 
-def call_in(span: Span | None, function: Callable[..., Any], args: Iterable[Any], kwargs: dict[str, Any]) -> Any:
-    if span is None:
-        return function(*args, **kwargs)
-    span.enter()
-    try:
-        return function(*args, **kwargs)
-    finally:
-        span.leave()
+def asgi_in_spans(app: Any, streams: Callable[[Any], bool]) -> Any:
+    """The application, with each HTTP request a span. `streams(send)` tells whether its answer is under way."""
+
+    def on_waiting(span: Span, send: object) -> None:
+        span.streams = lambda: streams(send)
+        guarded(_in_task, span)
+
+    return native.asgi_in_spans(app, on_waiting)
 
 
-async def await_in(span: Span, awaitable: Any) -> Any:
-    span.enter(_running_task())
+def in_spans(function: Callable[..., Any], describe: Callable[..., Span | None]) -> Callable[..., Any]:
+    """The function, with each call in the span that `describe` makes of its arguments, as is a coroutine it returns."""
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if span := guarded(describe, *args):
+            span.enter()
+        try:
+            result = function(*args, **kwargs)
+        except BaseException as error:
+            error.__traceback__ = without_agent(error.__traceback__)
+            raise
+        finally:
+            del args, kwargs  # A traceback's frames keep their callers, and so these, alive.
+            if span:
+                span.leave()
+        return _await_in(span, result) if span and type(result) is CoroutineType else result
+
+    return look_alike(wrapper, function)
+
+
+async def _await_in(span: Span, awaitable: Any) -> Any:
+    _in_task(span).enter()
     try:
         return await awaitable
     except BaseException as error:
@@ -214,9 +168,12 @@ class Pool:
         self._node.detail = marks.mark(marks.POOL, f"{is_all_here:d} {unscheduled}")
 
 
-def _running_task() -> Any:
+def _in_task(span: Span) -> Span:
+    """Makes it the running task's, if there is one."""
     asyncio = sys.modules.get("asyncio")
-    return asyncio.current_task(loop) if asyncio and (loop := asyncio._get_running_loop()) else None
+    if asyncio and (loop := asyncio._get_running_loop()) and (task := asyncio.current_task(loop)):
+        _event_loop().add(span, task)
+    return span
 
 
 def _event_loop() -> Any:

@@ -60,10 +60,7 @@ HOOKS = {
     "gunicorn.asgi.protocol": ("adapters.gunicorn", "install_asgi"),
     "uvicorn.server": ("adapters.uvicorn", "install_server"),
     "uvicorn.supervisors": ("adapters.uvicorn", "install_supervisors"),
-    **{
-        f"uvicorn.protocols.http.{name}_impl": ("adapters.uvicorn", "install_protocol")
-        for name in ("h11", "httptools", "zttp", "zttp_h2")
-    },
+    "uvicorn.config": ("adapters.uvicorn", "install_config"),
     "ray._private.worker": ("adapters.ray", "install_worker"),
     "ray._private.function_manager": ("adapters.ray", "install_functions"),
     "ray.train.v2._internal.execution.worker_group.thread_runner": ("adapters.ray", "install_train"),

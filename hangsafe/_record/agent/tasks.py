@@ -13,6 +13,7 @@ import time
 import weakref
 from contextvars import Context
 from itertools import islice
+from types import MethodType
 
 from hangsafe import _native
 from hangsafe._base import marks, settings
@@ -35,6 +36,7 @@ _SURVEY_STALLS = 0.25
 
 _events: Any
 _traced_run: object = None
+_unwrapped: weakref.WeakSet[Any] = weakref.WeakSet()
 _local = _thread._local()
 
 
@@ -56,10 +58,10 @@ class _EventLoop:
         self._pulse = Timer("pulse", is_own=False)
         self._pulsing: object = None
 
-    def add(self, span: spans.Span) -> None:
-        self.spans[span] = False
-        if self._pulsing is not span.task._loop:
-            self._set_pulse(span.task._loop)
+    def add(self, span: spans.Span, task: Any) -> None:
+        span.task, span.among, self.spans[span] = task, self.spans, False
+        if self._pulsing is not task._loop:
+            self._set_pulse(task._loop)
 
     def _set_pulse(self, loop: Any) -> None:
         self._pulsing = loop
@@ -67,7 +69,16 @@ class _EventLoop:
         if loop:
             loop.call_later(slice_seconds(), _beat, loop, context=Context())
 
+    def step_aside(self, loop: Any, selector: Any, real: Callable[..., object]) -> None:
+        """A busy server would feel the wrapper around its sleep, so it goes without until its next pulse."""
+        if self._pulsing is loop and not native.is_asked() and "select" not in vars(selector):
+            selector.select = MethodType(real, selector)
+            _unwrapped.add(selector)
+
     def beat(self, loop: Any) -> None:
+        if (selector := getattr(loop, "_selector", None)) and selector in _unwrapped:
+            _unwrapped.remove(selector)
+            del selector.select
         self._set_pulse(loop if self.spans else None)
         now = time.monotonic()
         if now - self._work_surveyed_at > settings.current().stall_after * _SURVEY_STALLS:
@@ -82,10 +93,9 @@ class _EventLoop:
         standing = [span for span in work if self.spans[span]][:MOST_TASKS]
         self.spans.update(dict.fromkeys(work, True))
         for span in standing:
-            span.shown.node.release(node_of(span.task))
-            span.shown.node.hold(node_of(span.task), 0)
-            if span.streams():
-                span.stream()
+            span.show_task(node_of(span.task))
+            if span.streams and span.streams():
+                spans.stream(span)
         for task in Survey(loop).follow([span.task for span in standing]) if standing else ():
             if not ((known := self._tasks.get(task)) and known.state == marks.SAME):
                 note_step(task)
@@ -111,7 +121,7 @@ class _EventLoop:
             known = self._tasks.get(task) if task else None
             if callback is _beat or (known and known.state == marks.SAME):
                 continue
-            if span in self.spans and span.role in marks.WORK:
+            if span and span in self.spans and span.role in marks.WORK:
                 due.setdefault(span, []).append(when)
             elif (known and known.is_housekeeping) or (serves and task and not _is_users(task)):
                 continue
@@ -185,6 +195,8 @@ def _select(real: Callable[..., list[object]], selector: object, timeout: float 
         is_short = timeout is not None and timeout <= _SHORT_SLEEP
         events = real(selector, timeout if is_short else _SHORT_SLEEP)
         known.is_resting = not events and (not is_short or native.is_asked())
+        if events:
+            known.step_aside(loop, selector, real)
         return events
     native.attend()
     wait = guarded(_loop_wait, known, loop, timeout)
