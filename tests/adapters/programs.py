@@ -70,6 +70,34 @@ if __name__ == "__main__":
     {}
 """
 
+GRPC = """
+import queue, time, grpc
+from concurrent.futures import ThreadPoolExecutor
+
+def call(name, address="127.0.0.1:50051"):
+    return grpc.insecure_channel(address).unary_unary(f"/shop.Cart/{{name}}")(b"", wait_for_ready=True){}
+
+def nap(request, context):
+    time.sleep(5)
+    return b""
+
+def again(request, context):
+    return call("nap")
+
+def stuck(request, context):
+    queue.Queue().get(){}
+
+server = grpc.server(ThreadPoolExecutor(1))
+handlers = {{each.__name__: grpc.unary_unary_rpc_method_handler(each) for each in (nap, again, stuck)}}
+server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("shop.Cart", handlers)])
+server.add_insecure_port("127.0.0.1:50051")
+server.start()
+call("nap")
+server.wait_for_termination(5)
+print("healthy")
+{}
+"""
+
 # With the cause, and words that the summary must have.
 PROGRAMS = {
     "gunicorn": (WSGI + GUNICORN.format([]), "never-signalled", 'Request "GET /stuck"'),
@@ -77,6 +105,9 @@ PROGRAMS = {
     "gunicorn with ASGI": (ASGI + GUNICORN.format(["--worker-class=asgi"]), "lock-cycle", 'Request "GET /stuck"'),
     "uvicorn": (ASGI + UVICORN.format("asyncio"), "lock-cycle", 'Request "GET /stuck"'),
     "uvicorn with uvloop": (ASGI + UVICORN.format("uvloop"), "lock-cycle", 'Request "GET /stuck"'),
+    "gRPC's handlers": (GRPC.format("", "  # blamed", 'call("stuck")'), "never-signalled", 'RPC "Cart/stuck"'),
+    "gRPC's threads": (GRPC.format("  # blamed", "", 'call("again")'), "wait-cycle", "cannot start until"),
+    "gRPC's addresses": (GRPC.format("  # blamed", "", 'call("nap", "127.0.0.1:9")'), "nobody-listens", "127.0.0.1:9"),
     "Ray's actors": (
         RAY
         + """
@@ -95,7 +126,7 @@ print("healthy")
 ray.get(learner.train.remote(learner))
 """,
         "wait-cycle",
-        "one call at a time",
+        "cannot start until",
     ),
     "Ray's scheduler": (
         RAY + 'print("healthy")\nray.get(ray.remote(num_gpus=1)(lambda: 1).remote())  # blamed',

@@ -68,8 +68,9 @@ CAUSES = [
         lambda hang: (
             hang.verdict != "slow" and hang.is_cycle and any(root.facts.get("is_queued") for root in hang.roots)
         ),
-        CYCLE + " An actor runs one call at a time, so that call cannot start.",
-        "do not wait inside an actor for a call that comes back to it: return the reference, or make the actor async.",
+        CYCLE + " That call cannot start until its actor or server has finished one of these.",
+        "do not wait inside an actor or a handler for a call that comes back to it, or let it run more calls at a "
+        "time: make the actor async, or give the server more workers.",
         words=cycle_words,
     ),
 ]

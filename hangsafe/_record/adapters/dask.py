@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import weakref
-import zlib
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
@@ -22,7 +21,7 @@ _pools: weakref.WeakKeyDictionary[Any, spans.Pool] = weakref.WeakKeyDictionary()
 
 def install_worker(module: Any) -> None:
     def task(_: object, __: object, ___: object, key: object, *____: object) -> spans.Span:
-        return spans.Span(f"Dask task {module.key_split(key)}", marks.JOB, _digest(key))
+        return spans.Span(f"Dask task {module.key_split(key)}", marks.JOB, spans.digest(key))
 
     spans.span_during(module, "_run_task", task)
 
@@ -55,13 +54,9 @@ def install_client(module: Any) -> None:
     enders.SURVEYS.append(_show_clusters)
 
 
-def _digest(key: object) -> str:
-    return f"{zlib.crc32(str(key).encode(errors='replace')):x}"
-
-
 def _for_futures(futures: Any, timeout: float | None) -> _native.Wait:
     few = list(islice(futures, spans.MOST_AWAITED + 1)) if isinstance(futures, (list, set, dict, tuple)) else [futures]
-    keys = [(_digest(each.key), "-") for each in few if hasattr(type(each), "done")]
+    keys = [(spans.digest(each.key), "-") for each in few if hasattr(type(each), "done")]
     return spans.awaiting("Dask", keys if len(keys) == len(few) else [], timeout)
 
 
@@ -70,7 +65,7 @@ def _describe(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _
     given = kwargs.get("callback_timeout") or kwargs.get("timeout")
     timeout = given if isinstance(given, (int, float)) else 1e9 if given else None
     if name == "_acquire":
-        return spans.awaiting("Dask", [(_digest(("lock", owner.name)), "-")], timeout, "lock", str(owner.name))  # type: ignore[union-attr]
+        return spans.awaiting("Dask", [(spans.digest(("lock", owner.name)), "-")], timeout, "lock", str(owner.name))  # type: ignore[union-attr]
     return _for_futures(args[0] if name in ("_gather", "_wait") else owner, timeout)
 
 
@@ -87,7 +82,7 @@ def _sync(real: Callable[..., Any], caller: Any, func: Any, *args: Any, **kwargs
 def _change_holder(lock: Any, is_taken: bool) -> None:
     holds = vars(lock).setdefault(_HOLDS, [])
     if is_taken:
-        holds.append(spans.Span("", marks.HOLD, _digest(("lock", lock.name))).begin())
+        holds.append(spans.Span("", marks.HOLD, spans.digest(("lock", lock.name))).begin())
     elif holds:
         holds.pop(0).end()
 

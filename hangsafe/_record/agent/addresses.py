@@ -30,6 +30,10 @@ class connecting:
         self._node = None
 
 
+def keep_connecting(owner: object, address: object) -> None:
+    vars(owner)[_ATTRIBUTE] = connecting(address)
+
+
 def _shown(address: object) -> _native.Node:
     return fact(marks.ADDRESS, str(address).rpartition("/")[2])
 
@@ -43,18 +47,10 @@ def install_zmq(module: Any) -> None:
 
     def connect(real: Callable[..., Any], socket: object, addr: object) -> Any:
         result = real(socket, addr)
-        vars(socket)[_ATTRIBUTE] = connecting(addr)
+        keep_connecting(socket, addr)
         return result
 
     around(module.Socket, "connect", connect)
-
-
-def install_grpc(module: Any) -> None:
-    def make(real: Callable[..., None], channel: object, target: object, *args: Any, **kwargs: Any) -> None:
-        real(channel, target, *args, **kwargs)
-        vars(channel)[_ATTRIBUTE] = connecting(target)
-
-    around(module.Channel, "__init__", make)
 
 
 def _connect(real: Callable[..., None], socket: object, address: Any, /) -> None:

@@ -9,6 +9,7 @@ In a task, a function that is set as its `streams` tells whether the answer is a
 from __future__ import annotations
 
 import sys
+import zlib
 from types import CoroutineType
 
 from hangsafe import _native
@@ -38,6 +39,11 @@ def enter_work(name: str) -> Span:
     _takes_work = _takes_work or parties.fact(marks.TAKES_WORK)
     _takes_work.publish()  # Again after a fork.
     return _in_task(Span(name, marks.REQUEST)).enter()
+
+
+def digest(key: object) -> str:
+    """A short word for it that is the same in every process."""
+    return f"{zlib.crc32(str(key).encode(errors='replace')):x}"
 
 
 def stream(span: Span) -> None:

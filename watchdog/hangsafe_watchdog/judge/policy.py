@@ -102,22 +102,27 @@ class Policy:
         self._activity = {id: count for id, node in graph.nodes.items() if (count := node.data.get("activity"))}
 
     def _without_echoes(self, scene: Scene, findings: list[Finding], waiters: list[Node]) -> list[Finding]:
-        """A wait that anyone might end is not a second hang while some of those are deadlocked, or stuck at work."""
+        """A wait that anyone might end is not a second hang while some of those are deadlocked, or stuck at work.
+
+        Nor is a poll while another lead is stuck on something else, such as the file that it looks for.
+        """
         graph = scene.graph
         stuck = [
             node
             for node in waiters
-            if node.facts.get("is_work")
-            and self._judge.quiet_for(node.id) >= scene.job.stall_after / 2
+            if self._judge.quiet_for(node.id) >= scene.job.stall_after / 2
+            and (node.facts.get("is_work") or scene.thread_of(node) in scene.job.leads)
             and not any(each.excuse or each.data.get("expected_for") for each in graph.reach([node]))
         ]
+        is_work_stuck = any(node.facts.get("is_work") for node in stuck)
+        is_more_than_polls = any(not any("loop" in each.facts for each in graph.reach([node])) for node in stuck)
         has_deadlock, kept = any(each["verdict"] == "deadlock" for each in findings), []
         for finding in (each for each in findings if each["verdict"] != "behind"):
-            is_open = all(
-                root.facts.get("is_open") and "died" not in root.facts for root in graph.find(finding["roots"])
-            )
+            roots = list(graph.find(finding["roots"]))
+            is_open = all(root.facts.get("is_open") and "died" not in root.facts for root in roots)
             is_of_work = any(node.facts.get("is_work") for node in graph.find(finding["waiters"]))
-            if finding["verdict"] == "deadlock" or not is_open or not (has_deadlock or (stuck and not is_of_work)):
+            is_echo = is_work_stuck or (is_more_than_polls and all("loop" in root.facts for root in roots))
+            if finding["verdict"] == "deadlock" or not is_open or not (has_deadlock or (is_echo and not is_of_work)):
                 kept.append(finding)
         return kept
 

@@ -92,8 +92,11 @@ class Work:
         named = f'{pool} lock "{node.name}"' if node.name else f"a result from {pool}"
         node.facts.update(label=named, doing="has not come", is_unstarted=not node.name)
         node.data.update({"guessed": True, "mode": "any"})
-        node.point_to([runner for span, runner in self._runners if span.role != marks.REQUEST])
         scene.open_to(node, scene.job.members)
+        if pool not in scene.job.pools and pool != scene.job.unseen_pool:
+            self._leave_to_stranger(node, queue)
+            return
+        node.point_to([runner for span, runner in self._runners if span.role != marks.REQUEST])
         if unscheduled := scene.job.pools.get(pool):
             node.facts["unscheduled"] = f"{pool} cannot schedule a task: {unscheduled}."
         elif not node.data["targets"]:
@@ -101,6 +104,13 @@ class Work:
             # Workers take a while to start.
             quiet_since = max(node.data["since_ns"] / 1e9, node.data["activity"] / 1000)
             node.data["expected_for"] = max(quiet_since + limits.CONNECT_S - scene.now, 0.0)
+
+    def _leave_to_stranger(self, node: Node, address: str) -> None:
+        recording = self._scene.recordings.get(node.pid)
+        if recording and address in recording.addresses:
+            node.facts["unheard"] = address
+        else:
+            self._scene.excuse(node, "Whoever should answer is not seen, and may be working.")
 
     def goes_on(self, held: list[Node]) -> bool:
         """Whether other work is being done."""

@@ -61,7 +61,9 @@ class Ends:
             return self._children(pid)
         if link.startswith("/"):
             return [End("file", f'"{link}"', "disk-stalled")]
-        return [End("wake-up", link.removeprefix("anon_inode:") or "a descriptor", "thread-blocked")]
+        library = blocked_library(self._pid, self._thread.tid)
+        label = f"an event inside {library}" if library else link.removeprefix("anon_inode:")
+        return [End("wake-up", label or "a descriptor", "thread-blocked")]
 
     def _pipe(self, link: str, fd: int, writes: bool) -> End:
         name = f'FIFO "{link}"' if link.startswith("/") else "a pipe"
