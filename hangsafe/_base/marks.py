@@ -25,7 +25,7 @@ SPAN = "span"  # "ROLE KEY QUEUE CLIENT DUE_NS IS_TASK". Its holders are its thr
 AWAITED = "awaited"  # "POOL KEY QUEUE": a span of any process.
 POOL = "pool"  # "IS_ALL_HERE WHY_UNSCHEDULED". The process hands work to the pool that the node's name names.
 HELPER = "helper"  # The pid of a process that a framework runs for itself.
-TAKES_WORK = "takes-work"  # The process has used `hs.work`.
+TAKES_WORK = "takes-work"  # The process has used `hs.work`, or has a socket or a scheduler that brings it work.
 ADDRESS = "address"  # A "HOST:PORT" that the process keeps trying to connect to.
 THREADS_LEFT = "threads-left"  # How many other threads the parent had when it forked this process.
 
@@ -38,6 +38,7 @@ CALL = "call"  # Work that may be meant to last, such as an actor's loop. It is 
 HOLD = "hold"  # A lock of a pool's.
 SERVER = "server"  # It waits for clients, who may take any time to come.
 SERVICE = "service"  # A framework's housekeeping.
+LOOP = "loop"  # An event loop that sleeps in native code, and runs until the span's task is done.
 WORK = (REQUEST, JOB, CALL)
 
 # A turn's state. One that is PERIODIC is the same, but has a branch for when the clock has gone on.

@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from hangsafe import _native
+
 from .graph import Node
 from .hang import Hang
 from .report import Link
 from .sites import Site
+from .vocabulary import label
 
 ROOT = "The root blocker is {root}{at}, which {doing}."
 STALL = ROOT[:-1] + "; no progress was seen, though a poll that would have ended looks the same."
@@ -33,6 +36,20 @@ class Rule:
 
 def roots_of(hang: Hang, kind: str) -> list[Node]:
     return [root for root in hang.roots if root.kind == kind]
+
+
+def death_before(hang: Hang, waiter: Node) -> Node | None:
+    """A thread or child whose death may be why nobody ends this one's wait."""
+    if not waiter.wait:
+        return None
+    earliest = waiter.wait["since_ns"] - int(_native.thresholds.DEATH_EXPLAINS_S * 1e9)
+    deaths = [node for node in hang.graph.nodes.values() if node.kind == "death" and "died" in node.facts]
+    recent = [node for node in deaths if node.pid == waiter.pid and node.data.get("since_ns", earliest) >= earliest]
+    return max(recent, key=lambda node: node.data.get("since_ns", 0), default=None)
+
+
+def earlier(dead: Node) -> str:
+    return f"Earlier, {label(dead)} {dead.facts['died']}{f' at {dead.site}' if dead.site else ''}."
 
 
 def uncaught_error(hang: Hang) -> Node | None:

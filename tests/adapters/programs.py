@@ -57,7 +57,7 @@ ray.init(num_cpus=2, include_dashboard=False, _node_ip_address="127.0.0.1", obje
 """
 DASK = """
 import queue, time
-from distributed import Client, Lock
+from distributed import Client, Event, Lock
 
 def relock():
     with Lock("index"):
@@ -105,6 +105,80 @@ PROGRAMS = {
     "gunicorn with ASGI": (ASGI + GUNICORN.format(["--worker-class=asgi"]), "lock-cycle", 'Request "GET /stuck"'),
     "uvicorn": (ASGI + UVICORN.format("asyncio"), "lock-cycle", 'Request "GET /stuck"'),
     "uvicorn with uvloop": (ASGI + UVICORN.format("uvloop"), "lock-cycle", 'Request "GET /stuck"'),
+    "uvloop's own tasks": (
+        """
+        import asyncio, time, uvloop
+
+        async def main():
+            await asyncio.sleep(3)
+            await asyncio.to_thread(time.sleep, 3)
+            print("healthy")
+            await asyncio.create_task(consume(asyncio.Queue()))
+
+        async def consume(inbox):
+            await inbox.get()  # blamed
+
+        uvloop.run(main())
+        """,
+        "never-signalled",
+        'queue "inbox"',
+    ),
+    "ZeroMQ": (
+        """
+        import os, sys, zmq
+        server = zmq.Context().socket(zmq.REP)
+        server.bind("tcp://127.0.0.1:5555")
+        client = "import zmq; to = zmq.Context().socket(zmq.PAIR); to.poll(6000); to = to.context.socket(zmq.REQ)"
+        client += "; to.connect('tcp://127.0.0.1:5555'); to.send(b''); to.poll(500)"
+        os.system(f'({sys.executable} -c "{client}" &)')
+        while not server.poll(200):
+            pass
+        print("healthy")
+        del server
+        inbox = zmq.Context().socket(zmq.PULL)
+        inbox.bind("inproc://results")
+        while not inbox.poll(200): pass  # blamed
+        """,
+        "thread-blocked",
+        "libzmq",
+    ),
+    "filelock": (
+        """
+        import multiprocessing, queue, filelock
+        held = multiprocessing.Event()
+
+        def build():
+            with filelock.FileLock("cache.lock"):
+                held.set()
+                queue.Queue().get()  # blamed
+
+        multiprocessing.get_context("fork").Process(target=build).start()
+        held.wait()
+        try:
+            filelock.FileLock("cache.lock").acquire(timeout=5)
+        except filelock.Timeout:
+            print("healthy")
+        filelock.FileLock("cache.lock").acquire()
+        """,
+        "never-signalled",
+        "cache.lock",
+    ),
+    "APScheduler": (
+        """
+        import queue
+        from apscheduler.schedulers.blocking import BlockingScheduler
+
+        def sync():
+            print("healthy")
+            queue.Queue().get()  # blamed
+
+        scheduler = BlockingScheduler(timezone="UTC")
+        scheduler.add_job(sync, "interval", seconds=5)
+        scheduler.start()
+        """,
+        "never-signalled",
+        'Job "sync"',
+    ),
     "gRPC's handlers": (GRPC.format("", "  # blamed", 'call("stuck")'), "never-signalled", 'RPC "Cart/stuck"'),
     "gRPC's threads": (GRPC.format("  # blamed", "", 'call("again")'), "wait-cycle", "cannot start until"),
     "gRPC's addresses": (GRPC.format("  # blamed", "", 'call("nap", "127.0.0.1:9")'), "nobody-listens", "127.0.0.1:9"),
@@ -128,6 +202,32 @@ ray.get(learner.train.remote(learner))
         "wait-cycle",
         "cannot start until",
     ),
+    "Ray's async actors": (
+        RAY
+        + """
+import asyncio
+
+@ray.remote
+class Gate:
+    async def enter(self, seconds):
+        await asyncio.sleep(seconds) if seconds else await asyncio.Event().wait()  # blamed
+
+async def main():
+    gate = Gate.remote()
+    await gate.enter.remote(5)
+    print("healthy")
+    await gate.enter.remote(0)
+
+asyncio.run(main())
+""",
+        "never-signalled",
+        "Ray call Gate.enter",
+    ),
+    "Ray's queues": (
+        RAY + 'from ray.util.queue import Queue\nprint("healthy")\nQueue().get()  # blamed',
+        "never-signalled",
+        "_QueueActor.get",
+    ),
     "Ray's scheduler": (
         RAY + 'print("healthy")\nray.get(ray.remote(num_gpus=1)(lambda: 1).remote())  # blamed',
         "task-unscheduled",
@@ -136,21 +236,26 @@ ray.get(learner.train.remote(learner))
     "Ray Train": (
         RAY
         + """
-from ray.train import RunConfig, ScalingConfig
-from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+import ray.train, torch.distributed
+from ray.train.torch import TorchTrainer
 
 def train():
-    time.sleep(5)
-    print("healthy", file=open(folder + "/stdout", "a"))
-    queue.Queue().get()  # blamed
+    torch.distributed.barrier()
+    if ray.train.get_context().get_world_rank() == 0:
+        time.sleep(5)
+        print("healthy", file=open(folder + "/stdout", "a"))
+        queue.Queue().get()  # blamed
+    torch.distributed.barrier()
 
 folder = os.getcwd()
-DataParallelTrainer(train, scaling_config=ScalingConfig(num_workers=1), run_config=RunConfig(storage_path=folder)).fit()
+scaling = ray.train.ScalingConfig(num_workers=2)
+TorchTrainer(train, scaling_config=scaling, run_config=ray.train.RunConfig(storage_path=folder)).fit()
 """,
-        "never-signalled",
-        "Ray Train's function",
+        "rank-stuck",
+        "Rank 0 has not got there",
     ),
     "Dask's locks": (DASK.format("  # blamed", "client.submit(relock).result()"), "lock-cycle", 'Dask lock "index"'),
+    "Dask's events": (DASK.format("", 'Event("go").wait()  # blamed'), "never-signalled", 'Dask event "go"'),
     "Dask's scheduler": (
         DASK.format("", 'client.submit(int, resources={"GPU": 1}).result()  # blamed'),
         "task-unscheduled",

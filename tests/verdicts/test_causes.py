@@ -128,6 +128,47 @@ HANGS = {
         raise ValueError("shapes do not match")  # blamed
         """,
     ),
+    "a thread that a fork did not copy": (
+        "never-signalled",
+        "did not copy Thread-1 (batcher)",
+        """
+        import os, queue, threading
+        jobs = queue.Queue()
+        def batcher():
+            jobs.get().put("done")
+        threading.Thread(target=batcher, daemon=True).start()
+        if os.fork() == 0:
+            jobs.put(answer := queue.Queue())
+            answer.get()  # blamed
+        os.wait()
+        """,
+    ),
+    "a task whose sender has died": (
+        "never-signalled",
+        "SIGKILL",
+        """
+        import asyncio, multiprocessing, os
+        async def main():
+            await asyncio.Future()  # blamed
+        multiprocessing.get_context("fork").Process(target=lambda: os.kill(os.getpid(), 9)).start()
+        asyncio.run(main())
+        """,
+    ),
+    "a poll for the file of a program that is stuck": (
+        "fifo-unopened",
+        "rollouts",
+        """
+        import os, sys, time
+        if sys.argv[1:] == ["packer"]:
+            os.mkfifo("rollouts")
+            open("rollouts")  # blamed
+        elif sys.argv[1:] == ["trainer"]:
+            while not os.path.exists("batch"):
+                time.sleep(0.1)
+        else:
+            os.execvp("sh", ["sh", "-c", f"{sys.executable} job.py packer & {sys.executable} job.py trainer; wait"])
+        """,
+    ),
     "a child that another thread does not terminate": (
         "lock-cycle",
         "release",
@@ -161,3 +202,18 @@ def test_told(judged, name):
 def test_busy(judged, name):
     source = "import threading, time\ndone = []\nthreading.Timer(6, done.append, [1]).start()\n"
     judged(source + BUSY[name]).assert_left_alone()
+
+
+def test_an_event_loop_that_reads_a_terminal_is_left_alone(judged):
+    source = """
+        import asyncio, os
+        keyboard, terminal = os.openpty()
+        os.dup2(keyboard, 9)
+        os.system("(sleep 6; echo >&9) &")
+        async def main():
+            reader, loop = asyncio.StreamReader(), asyncio.get_running_loop()
+            await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(reader), open(terminal))
+            await reader.readline()
+        asyncio.run(main())
+    """
+    assert judged(source).incidents == []

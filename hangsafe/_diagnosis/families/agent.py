@@ -9,7 +9,7 @@ from hangsafe._base import marks
 from ..blame import batch_takers
 from ..graph import Node
 from ..hang import Hang
-from ..rule import CYCLE, IF_EXPECTED, Rule, cycle_through, roots_of, uncaught_error
+from ..rule import CYCLE, IF_EXPECTED, Rule, cycle_through, death_before, earlier, roots_of, uncaught_error
 from ..sites import Site
 from ..vocabulary import Relation, awaited, label, listed, opening_label
 
@@ -234,7 +234,9 @@ def _starved_words(hang: Hang) -> dict[str, object]:
 
 
 def _unsignalled(hang: Hang) -> list[Node]:
-    guessed = [node for node in hang.roots if node.is_guess or _role(node) == marks.WORKERS]
+    guessed = [
+        node for node in hang.roots if node.is_guess or _role(node) == marks.WORKERS or "is_signal" in node.facts
+    ]
     return guessed if len(guessed) == len(hang.roots) and not hang.is_cycle else []
 
 
@@ -247,12 +249,21 @@ def _unsignalled_words(hang: Hang) -> dict[str, object]:
         else "No"
     )
     remark = f": {root.facts['remark']}" if "remark" in root.facts else ""
-    return {"nobody": f"{first}thing is seen that would end that wait{remark}."}
+    death = f" {earlier(dead)}" if (dead := _dead_child(hang)) else ""
+    return {"nobody": f"{first}thing is seen that would end that wait{remark}.{death}"}
+
+
+def _dead_child(hang: Hang) -> Node | None:
+    """A library completes a task's future when data comes, which a dead child may have been meant to send."""
+    root, waiter = hang.roots[0], hang.reached[hang.roots[0]]
+    awaits_data = root.kind in ("future", "connection") and waiter is not None and waiter.kind == "task"
+    dead = death_before(hang, hang.waiters[0]) if awaits_data else None
+    return dead if dead and "exit_code" in dead.facts else None
 
 
 def _unsignalled_sites(hang: Hang) -> list[Site]:
     direct = [node.site for node in hang.reached if any(each in hang.roots for each in hang.graph.blockers(node))]
-    return _users(direct)
+    return _users([*direct, dead.site if (dead := _dead_child(hang)) and _users(direct) else None])
 
 
 def _blocks_exit(hang: Hang) -> bool:

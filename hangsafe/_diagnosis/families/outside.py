@@ -4,13 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from hangsafe import _native
 from hangsafe._base import marks
 
 from ..blame import MAX_SITES, sites_for
 from ..graph import Node
 from ..hang import Hang
-from ..rule import CYCLE, IF_EXPECTED, NOBODY_LISTENS, START_THE_LISTENER, Rule, cycle_through, roots_of
+from ..rule import (
+    CYCLE,
+    IF_EXPECTED,
+    NOBODY_LISTENS,
+    START_THE_LISTENER,
+    Rule,
+    cycle_through,
+    death_before,
+    earlier,
+    roots_of,
+)
 from ..sites import Site
 from ..vocabulary import Relation, awaited, doing, label, listed
 
@@ -41,14 +50,8 @@ def _stalled_cycle(*kinds: str) -> Callable[[Hang], bool]:
 
 
 def _death_before(hang: Hang) -> Node | None:
-    """A thread or child whose death may be why nobody ends the root's wait."""
     root = hang.roots[0]
-    if root.facts.get("outside") not in _ENDED_FROM_WITHIN or not root.wait:
-        return None
-    earliest = root.wait["since_ns"] - int(_native.thresholds.DEATH_EXPLAINS_S * 1e9)
-    deaths = [node for node in hang.graph.nodes.values() if node.kind == "death" and "died" in node.facts]
-    recent = [node for node in deaths if node.pid == root.pid and node.data.get("since_ns", earliest) >= earliest]
-    return max(recent, key=lambda node: node.data.get("since_ns", 0), default=None)
+    return death_before(hang, root) if root.facts.get("outside") in _ENDED_FROM_WITHIN else None
 
 
 def _root_sites(hang: Hang) -> list[Site]:
@@ -86,7 +89,7 @@ def _words(hang: Hang) -> dict[str, object]:
     if root.facts.get("keeps_gil"):
         sentences.append("It keeps the GIL meanwhile, so no other Python thread can run.")
     if dead := _death_before(hang):
-        sentences.append(f"Earlier, {label(dead)} {dead.facts['died']}{f' at {dead.site}' if dead.site else ''}.")
+        sentences.append(earlier(dead))
     clauses = [f"{label(each)} waits for {awaited(graph, each)}" for each in roots_of(hang, "thread")]
     return {
         "file_lock": locks[0] if locks else "the lock",

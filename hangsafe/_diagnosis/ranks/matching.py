@@ -333,7 +333,7 @@ def _is_spare(thread: Node) -> bool:
     wait = thread.wait
     if wait is None:
         return thread.gone or thread.data.get("state") == "unnamed"
-    if not thread.data.get("idle"):
+    if not thread.data.get("idle") or "has_work" in thread.facts:
         return False
     if wait["deadline_ns"] is None or wait["kind"] == "collective":  # only hs.dist's own helpers idle in that kind
         return True

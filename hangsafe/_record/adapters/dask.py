@@ -66,6 +66,10 @@ def _describe(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _
     timeout = given if isinstance(given, (int, float)) else 1e9 if given else None
     if name == "_acquire":
         return spans.awaiting("Dask", [(spans.digest(("lock", owner.name)), "-")], timeout, "lock", str(owner.name))  # type: ignore[union-attr]
+    if name == "_get" and owner:  # a Queue's or a Variable's
+        return spans.awaiting("Dask", [], timeout, type(owner).__name__.lower(), str(owner.name))
+    if kwargs.keys() == {"name", "timeout"}:  # only an Event's wait asks the scheduler for these
+        return spans.awaiting("Dask", [], timeout, "event", str(kwargs["name"]))
     return _for_futures(args[0] if name in ("_gather", "_wait") else owner, timeout)
 
 

@@ -22,6 +22,16 @@ def install_server(module: Any) -> None:
     spans.span_during(module, "_stream_response_in_pool", lambda event, *_: _call(event, marks.CALL))
 
 
+def install_async_server(module: Any) -> None:
+    """Its handlers are called from native code, and are not followed."""
+
+    def make(real: Callable[..., None], server: object, *args: Any, **kwargs: Any) -> None:
+        real(server, *args, **kwargs)
+        spans.takes_work(server)
+
+    around(module.Server, "__init__", make)
+
+
 def install_client(module: Any) -> None:
     def make(real: Callable[..., None], channel: object, target: object, *args: Any, **kwargs: Any) -> None:
         real(channel, target, *args, **kwargs)

@@ -13,6 +13,8 @@ from hangsafe import _native
 from hangsafe._base import marks
 from hangsafe._native import agent as native
 from hangsafe._record.agent import parties, spans
+from hangsafe._record.agent.enders import awaited
+from hangsafe._record.agent.task_edges import FUTURES
 from hangsafe._record.agent.threads import timeout_among
 from hangsafe._record.agent.waits import slice_seconds
 from hangsafe._record.agent.wrapping import around, guarded
@@ -21,7 +23,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
 # Their actors poll each other for as long as a job runs.
-_OWN_ACTORS = ("ray.train", "ray.tune", "ray.air", "ray.serve._private", "ray.util.queue")
+_OWN_ACTORS = ("ray.train", "ray.tune", "ray.air", "ray.serve._private", "ray.data._internal.cluster_autoscaler")
 _PATIENCE_S = 2
 _START_S = 120  # It has timeouts of its own.
 
@@ -31,6 +33,7 @@ _kept: list[object] = []
 def install_worker(module: Any) -> None:
     around(module.Worker, "get_objects", _get)
     around(module, "wait", _wait)
+    FUTURES.append(_awaited)
     around(module, "init", _init)
     around(module, "connect", functools.partial(_connect, module))
     spans.span_during(module.Worker, "main_loop", lambda _: spans.housekeeping())
@@ -67,7 +70,11 @@ def _as_work(info: Any, worker: Any, descriptor: Any) -> Any:
 
     role = marks.CALL if actor else marks.JOB
 
-    def describe(*_: object) -> spans.Span:
+    is_queue = descriptor.module_name == "ray.util.queue"
+
+    def describe(*args: object) -> spans.Span | None:
+        if is_queue and (descriptor.function_name not in ("get", "put") or args[-1] is not None):
+            return None  # To poll a queue is no work.
         key, queue = _keys(worker.core_worker.get_current_task_id().hex())
         takes_one_at_a_time = actor and native.is_main_thread() and not worker.core_worker.current_actor_is_asyncio()
         return spans.Span(name, role, key, queue if takes_one_at_a_time else "-")
@@ -79,6 +86,13 @@ def _awaiting(references: Any, timeout: float | None) -> _native.Wait | None:
     few = references if len(references) <= spans.MOST_AWAITED else []
     keys = [_keys(each.hex()) for each in few if type(each).__name__ == "ObjectRef"]  # which begins with its task's id
     return None if timeout == 0 else spans.awaiting("Ray", keys if len(keys) == len(few) else [], timeout)
+
+
+def _awaited(future: Any) -> _native.Node | None:
+    """`await reference` goes through a future."""
+    if reference := vars(future).get("object_ref"):
+        return awaited(future, "result", str, spans.awaited_mark("Ray", *_keys(reference.hex()))).node
+    return None
 
 
 def _get(real: Callable[..., Any], worker: object, object_refs: Any, *args: Any, **kwargs: Any) -> Any:

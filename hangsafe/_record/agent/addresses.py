@@ -42,17 +42,6 @@ def install_sockets(module: Any) -> None:
     around(module.socket, "connect", _connect)
 
 
-def install_zmq(module: Any) -> None:
-    """It connects in the background, and tries for ever."""
-
-    def connect(real: Callable[..., Any], socket: object, addr: object) -> Any:
-        result = real(socket, addr)
-        keep_connecting(socket, addr)
-        return result
-
-    around(module.Socket, "connect", connect)
-
-
 def _connect(real: Callable[..., None], socket: object, address: Any, /) -> None:
     try:
         real(socket, address)

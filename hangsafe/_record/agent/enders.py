@@ -65,6 +65,8 @@ class Awaited:
         left = [parties.left_by_fork[user] for user in gone if user in parties.left_by_fork]
         if gone and not remark:
             remark = f"{parties.ended.get(gone[0], 'a thread')}, which used it, has ended"
+        elif parties.programs_left_by_fork and not remark and len(alive) <= 1:
+            remark = f"this process was forked, and the fork did not copy {parties.programs_left_by_fork[0]}"
         is_left = left and len(alive) <= 1
         self.node.detail = marks.mark(marks.FORKED, left[0]) if is_left else marks.mark(marks.OPEN, remark)
 

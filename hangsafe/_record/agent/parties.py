@@ -53,6 +53,7 @@ live: dict[int, Party] = {}  # By threading's ident.
 ended: dict[int, str] = {}  # Names by journal id.
 left_by_fork: dict[int, str] = {}
 idents_left_by_fork: dict[int, Party] = {}
+programs_left_by_fork: list[str] = []  # The names of those that the user's code started.
 deaths: list[Death] = []
 is_worker_process = False
 main_thread = 0
@@ -132,6 +133,7 @@ def after_fork() -> None:
     forker = live.pop(get_ident(), None)
     left_by_fork.update({party.id: party.name for party in live.values()})
     idents_left_by_fork.update(live)
+    programs_left_by_fork.extend(party.name for party in live.values() if party.is_the_programs)
     live.clear()
     deaths.clear()
     party = enter("MainThread")

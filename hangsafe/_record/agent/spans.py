@@ -41,6 +41,11 @@ def enter_work(name: str) -> Span:
     return _in_task(Span(name, marks.REQUEST)).enter()
 
 
+def takes_work(owner: object) -> None:
+    """While `owner` lives, a wait of this process that is no part of some work may be for the next piece."""
+    vars(owner)["_hangsafe_takes_work"] = parties.fact(marks.TAKES_WORK)
+
+
 def digest(key: object) -> str:
     """A short word for it that is the same in every process."""
     return f"{zlib.crc32(str(key).encode(errors='replace')):x}"
@@ -133,8 +138,12 @@ def awaiting(
     nodes = []
     for key, queue in keys if 0 < len(keys) <= MOST_AWAITED else [("-", "-")]:
         nodes.append(node := _native.Node(kind, name, provable=False))
-        node.detail = f"agent {marks.AWAITED} {pool} {key} {queue}"
+        node.detail = awaited_mark(pool, key, queue)
     return _native.Wait(kind, nodes, timeout=timeout, provable=False, idle=not parties.leads())
+
+
+def awaited_mark(pool: str, key: str, queue: str) -> str:
+    return f"agent {marks.AWAITED} {pool} {key} {queue}"
 
 
 def call_while(

@@ -18,8 +18,12 @@ from hangsafe._record.agent.wrapping import place_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from types import FrameType
     from typing import Any
+
+# Each gives the node for a concurrent.futures.Future that is its library's.
+FUTURES: list[Callable[[Any], _native.Node | None]] = []
 
 MOST_TASKS = 48
 _MOST_LISTED = 256
@@ -38,6 +42,10 @@ def node_of(task: Any) -> _native.Node:
 def frames_of(task: Any) -> list[FrameType]:
     """Innermost first."""
     return [frame for _, frame in _coroutines(task)]
+
+
+def task_running(loop: Any, coroutine: object) -> Any:
+    return next((task for task in _tasks_of(loop) if task.get_coro() is coroutine), None)
 
 
 def variables_of(task: Any, function: str) -> dict[str, Any]:
@@ -64,9 +72,10 @@ def _coroutines(task: Any) -> list[tuple[Any, FrameType]]:
         if type(each).__name__ in _WRAPPERS:
             each = next(iter(gc.get_referents(each)), None)
         frame, awaited = _PARTS.get(type(each).__name__, ("", ""))
-        if not frame or not getattr(each, frame):
+        if not frame:
             return chain[::-1]
-        chain.append((each, getattr(each, frame)))
+        if getattr(each, frame):  # Cython's have none.
+            chain.append((each, getattr(each, frame)))
         each = getattr(each, awaited)
 
 
@@ -121,8 +130,11 @@ class Survey:
             return self._nodes([future])
         if children := getattr(future, "_children", None):
             return [node for child in _unfinished(children) for node in self._future(child, task, frames)]
-        if (futures := sys.modules.get("hangsafe._record.agent.futures")) and (node := _in_executor(future, futures)):
-            return [node]
+        futures = sys.modules.get("hangsafe._record.agent.futures")
+        if source := _wrapped_future(future):
+            nodes = [*(find(source) for find in FUTURES), futures and futures.future_node(source, None)]
+            if found := list(filter(None, nodes)):
+                return found[:1]
         return [self._anyone(future, "future", task, frames)]
 
     def _primitive(self, task: Any, frames: list[FrameType]) -> _native.Node:
@@ -198,11 +210,11 @@ def _holds(task: Any, lock: object) -> bool:
     return exits > entering
 
 
-def _in_executor(future: Any, futures: Any) -> _native.Node | None:
+def _wrapped_future(future: Any) -> Any:
     """run_in_executor ties its two futures together by callbacks, which close over both."""
     for callback, _ in future._callbacks or ():
         for cell in getattr(callback, "__closure__", None) or ():
             for source in gc.get_referents(cell):
                 if type(source).__module__ == "concurrent.futures._base":
-                    return futures.future_node(source, None)
+                    return source
     return None

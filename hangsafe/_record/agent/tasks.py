@@ -20,7 +20,7 @@ from hangsafe._base import marks, settings
 from hangsafe._native import agent as native
 from hangsafe._record.agent import parties, spans, turns
 from hangsafe._record.agent.references import stack_of
-from hangsafe._record.agent.task_edges import MOST_TASKS, Survey, frames_of, node_of, note_step
+from hangsafe._record.agent.task_edges import MOST_TASKS, Survey, frames_of, node_of, note_step, task_running
 from hangsafe._record.agent.timers import Timer
 from hangsafe._record.agent.waits import slice_seconds
 from hangsafe._record.agent.wrapping import around, guarded, is_users
@@ -63,6 +63,14 @@ class _EventLoop:
         if self._pulsing is not task._loop:
             self._set_pulse(task._loop)
 
+    def run(self, loop: Any, main: Any) -> spans.Span:
+        """For a loop whose sleep cannot be wrapped. `main` is a task, or the coroutine that is about to become one."""
+        span = spans.Span("", marks.LOOP)
+        span.task, span.among, self.spans[span] = main, self.spans, False
+        if self._pulsing is not loop:
+            self._set_pulse(loop)
+        return span.begin()
+
     def _set_pulse(self, loop: Any) -> None:
         self._pulsing = loop
         self._pulse.set(_native.thread_id(), time.monotonic() + slice_seconds() if loop else 0.0)
@@ -89,6 +97,13 @@ class _EventLoop:
 
     def _survey_work(self, loop: Any) -> None:
         """It is done unasked, since asking has every step traced, which a busy server would feel."""
+        for span in (each for each in islice(self.spans, MOST_TASKS) if each.role == marks.LOOP and native.is_asked()):
+            if main := span.task if hasattr(span.task, "get_coro") else task_running(loop, span.task):
+                followed = Survey(loop).follow([main])
+                self._followed = set(map(id, followed))
+                span.show_task(node_of(main))
+                for task in followed:
+                    note_step(task)
         work = [span for span in islice(self.spans, _MOST_TIMERS) if span.role in marks.WORK]
         standing = [span for span in work if self.spans[span]][:MOST_TASKS]
         self.spans.update(dict.fromkeys(work, True))
@@ -114,7 +129,7 @@ class _EventLoop:
     def _show_timers(self, loop: Any) -> None:
         """By whose they are: a span's, the thread's own, or some other task's."""
         due: dict[object, list[float]] = {True: [], False: []}
-        serves = any(span.role not in marks.WORK for span in islice(self.spans, _MOST_TIMERS))
+        serves = any(span.role in (marks.SERVER, marks.SERVICE) for span in islice(self.spans, _MOST_TIMERS))
         timers = _timers_of(loop)
         for when, callback, args, context in timers[:_MOST_TIMERS]:
             task, span = _sleeper(callback, args), context.get(spans.current)

@@ -17,7 +17,7 @@ from hangsafe._base import marks, settings
 from hangsafe._native import agent as native
 from hangsafe._record.agent.branches import LEAVES, is_a_for_loop, ways_not_taken
 from hangsafe._record.agent.references import stack_of
-from hangsafe._record.agent.wrapping import AGENT, STANDARD_LIBRARY, guarded, is_standard, standard_name
+from hangsafe._record.agent.wrapping import AGENT, STANDARD_LIBRARY, guarded, is_standard, place_of, standard_name
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -29,6 +29,9 @@ if TYPE_CHECKING:
 
 # By a class's module and name: what a loop that polls one of its objects is waiting for.
 POLLED: dict[tuple[str, str], Callable[[Any], object]] = {}
+
+# By package: whether the loop of its that these frames are in does nothing but try a file lock, with no end.
+LOCK_LOOPS: dict[str, Callable[[list[FrameType]], bool]] = {}
 
 _LOGGING = STANDARD_LIBRARY + "logging" + os.sep
 _LOOKS = {"waitpid": marks.FOR_CHILD, "waitid": marks.FOR_CHILD, "flock": marks.FOR_LOCK, "lockf": marks.FOR_LOCK}
@@ -79,6 +82,9 @@ class Loop:
         looks = [_LOOKS[name] for _, _, name, _ in calls if name in _LOOKS]
         asks = any(module in _SYSTEM and owner not in map(id, _streams()) for _, module, _, owner in calls)
         self.looks_for = looks[0] if looks else marks.FOR_SOMETHING if asks else marks.FOR_NOTHING
+        is_endless = LOCK_LOOPS.get(place_of(loop)[0].partition(".")[0])
+        if is_endless and self.looks_for == marks.FOR_LOCK and is_endless(frames):
+            return marks.SAME, ""
 
         state = self._state(events, [each for each in frames if each is loop or not is_standard(each.f_code)], own)
         before, is_first = self._digests.get(place), not self._digests

@@ -45,6 +45,13 @@ class ThreadEdges:
             return
         elif node.wait:
             self._in_recorded_wait(node.wait)
+        elif tasks := list(scene.graph.find([thread.main_task])):
+            self._wait("task", f'task "{tasks[0].name}"')
+            node.point_to(tasks)
+            node.seen_at = self._stack.site if self._stack else None
+            scene.wanted.stacks.append(node.pid)
+            scene.count(node, thread.moved_at)
+            self._allow_for_clients()
         elif node.excuse != "work" and not node.data.get("expected_for"):
             self._outside_any_record()
         recording = self._process.recording
@@ -67,15 +74,19 @@ class ThreadEdges:
         if not node.data["targets"]:
             scene.open_to(node, scene.below(node.pid))
         if wait["kind"] == "task":
-            scene.wanted.ends.setdefault(thread.id, "")
-            if any(end.kind == "listener" for end in thread.sample.ends or ()) and self._may_await_clients():
-                node.data["idle"] = True
+            self._allow_for_clients()
         if thread.pause and thread.pause.until and not thread.is_still:
             node.facts["timeout"] = self._why_not_still() if thread.repeats else _TIMED
             if thread.repeats or thread.ends_soon(scene.now):
                 scene.excuse(node, node.facts["timeout"])
         elif not thread.pause and thread.ends_soon(scene.now) and wait["kind"] != "collective":
             node.data["expected_for"] = 1.0
+
+    def _allow_for_clients(self) -> None:
+        self._scene.wanted.ends.setdefault(self._thread.id, "")
+        kinds = {end.kind for end in self._thread.sample.ends or ()}
+        if kinds & {"stdin", "terminal"} or ("listener" in kinds and self._may_await_clients()):
+            self._node.data["idle"] = True
 
     def _may_await_clients(self) -> bool:
         """Of an event loop that also listens. Its main task may be a client, or in a wait that no client would end."""
@@ -258,6 +269,8 @@ class ThreadEdges:
         scene, node, thread = self._scene, self._node, self._thread
         self._wait(ends[0].kind, listed([end.label for end in ends], 2).replace(" and ", " or "), idle)
         scene.allow_for_timers(node, thread.quiet_since)
+        if all(end.kind == "wake-up" for end in ends) and not self._process.has_lost_child:
+            scene.leave_to_clients(node)
         if self._process.recording and self._process.recording.threads_left and ends[0].kind in ("futex", "mutex"):
             node.facts.update(threads_left=self._process.recording.threads_left, library=ends[0].library)
         for end in ends:

@@ -82,12 +82,10 @@ class Process:
         for span in recording.spans:
             spans[span.thread].append(span)
         self.has_service = any(span.role in (marks.SERVER, marks.SERVICE) for span in recording.spans)
-        blocked = {
-            each.thread for each in recording.timers if each.kind == "pulse" and each.due + limits.WAKING_S < now
-        }
+        pulses = {each.thread: each.due for each in recording.timers if each.kind == "pulse"}
         for node in graph.find(data["id"] for data in recording.nodes if data["kind"] == "thread"):
             if not node.gone and (found := self.threads.get(node.data["tid"])):
-                found.read_spans(spans.get(node.id, []), node.id in blocked)
+                found.read_spans(spans.get(node.id, []), pulses.get(node.id), now)
                 found.read_journal(node, turns.get(node.id), now)
         self.pausing = [each for each in self.threads.values() if each.pause and each.node]
         idle = {
@@ -209,7 +207,7 @@ class Job:
 
 def _only_launches(process: Process) -> bool:
     main, sample = process.main, process.sample
-    if process.spans and not main.serves:
+    if any(each.role != marks.LOOP for each in process.spans) and not main.serves:
         return False
     if not sample.is_python or sample.role == "run":
         return True

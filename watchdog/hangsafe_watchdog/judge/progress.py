@@ -47,6 +47,8 @@ class Thread:
         self.pause: Pause | None = None
         self.work: Span | None = None  # that it is running, or by which it blocks its event loop
         self.serves = ""  # with no work, the role of the span in which it waits for some
+        self.has_pulse = False  # it runs an event loop that is turning, and whose timers are on record
+        self.main_task = 0  # the id of the task that such a loop runs, if no recorded wait can say so
         self.busy_since = now  # it has done nothing but compute, and counted no step
         self.call = sample.call  # stays while it is caught between two tries
         self.tries = int(sample.call.timed)  # different timed calls since it last did anything
@@ -73,6 +75,11 @@ class Thread:
     def is_service(self) -> bool:
         """Whether what it does is a framework's housekeeping, which is neither progress nor a stall."""
         return self.process.is_helper or (self.state == "housekeeper" and self.process.has_service)
+
+    @property
+    def only_calls_back(self) -> bool:
+        """Whether it is a framework's native thread, which is in the journal because it has run a callback."""
+        return self.state == "unnamed" and bool(self.process.job.pools)
 
     @property
     def spins_on_gpu(self) -> bool:
@@ -123,7 +130,7 @@ class Thread:
         if self.node and self.node.wait:
             return self.node.wait["kind"] == "result" and self.ends_soon(now)
         if self.is_python:
-            return self.call.kind == "unknown" or self.ends_soon(now)
+            return self.call.kind == "unknown" or (self.ends_soon(now) and not self.has_pulse)
         patience = limits.NATIVE_PATIENCE_STALLS * self.process.job.stall_after
         naps = self.call.kind == "sleep" and (self.deadline or math.inf) <= self._try_began + patience
         return not self.repeats and self.ends_soon(now) and (naps or self.tid == self.process.pid)
@@ -165,12 +172,16 @@ class Thread:
             self.moved_at = now  # the time in that pause was excused, and must not count against what comes after it
             self.quiet_since = self.quiet_since if before.again and self.pause is None else now
 
-    def read_spans(self, spans: list[Span], is_loop_blocked: bool) -> None:
+    def read_spans(self, spans: list[Span], pulse_due: float | None, now: float) -> None:
         """The latest counts: a cell may start a server, and that takes a request."""
+        is_loop_blocked = pulse_due is not None and pulse_due + limits.WAKING_S < now
+        self.has_pulse = pulse_due is not None and not is_loop_blocked and self.call.kind == "poll"
+        self.main_task = next((each.task for each in spans if each.role == marks.LOOP and self.has_pulse), 0)
         own = [
             each
             for each in spans
-            if each.role != marks.HOLD and (not each.is_task or is_loop_blocked or each.role not in marks.WORK)
+            if each.role not in (marks.HOLD, marks.LOOP)
+            and (not each.is_task or is_loop_blocked or each.role not in marks.WORK)
         ]
         latest, before = max(own, key=lambda each: each.since, default=None), self.work
         awaits_client = latest and any(fd == latest.client for fd, _ in self.call.descriptors)
@@ -203,8 +214,10 @@ class Thread:
         is_real = cpu / max(turns, 1) >= limits.REAL_TURN_S or cpu / seconds >= limits.BUSY_SHARE
         share = cpu / seconds if is_real else 0.0
         written, traffic = sample.file_bytes - before.file_bytes, sample.traffic - before.traffic
-        # Libraries name their own threads, whose trickle of messages is a heartbeat and not a download.
-        is_own = sample.name == self.process.main.sample.name
+        # Libraries name their own threads, whose trickle of messages is a heartbeat and not a download. So is that of
+        # any native thread in a framework's process.
+        main = self.process.main
+        is_own = sample.name == main.sample.name and (self.is_python or not main.is_service)
         is_idle = self.is_service or self.serves
         wanted = share and share + (sample.queued - before.queued) / seconds  # what it would use of an idle machine
         is_starved = self._runnable >= limits.STARVED_SAMPLES

@@ -28,6 +28,9 @@ class Ranks:
         worlds = [node for node in graph.nodes.values() if node.kind == "world"]
         for world in worlds:
             self._count_traffic(world)
+        for thread in scene.job.threads(scene.job.processes.values()) if worlds else ():
+            if thread.work and thread.node:
+                thread.node.facts["has_work"] = True
         ended = [_copy(each) for each in look.ended_ranks]
         killed = {pid for pid, death in deaths.items() if death.code < 0}
         for seen in (each for each in ended if each.state == "dead" and each.pid in killed):

@@ -155,7 +155,7 @@ def _stirred_at(process: Process) -> float:
     own = (
         each.moved_at
         for each in process.threads.values()
-        if each.node and each.state != "housekeeper" and not each.is_service
+        if each.node and each.state != "housekeeper" and not each.is_service and not each.only_calls_back
     )
     return max(process.worked_at, max(own, default=0.0))
 

@@ -89,12 +89,15 @@ class Work:
                 if waiter := scene.reached[node]:  # the others that it asked for have probably come
                     waiter.facts.setdefault("awaited", node.facts["label"])
             return
-        named = f'{pool} lock "{node.name}"' if node.name else f"a result from {pool}"
+        named = f'{pool} {node.kind} "{node.name}"' if node.name else f"a result from {pool}"
         node.facts.update(label=named, doing="has not come", is_unstarted=not node.name)
         node.data.update({"guessed": True, "mode": "any"})
         scene.open_to(node, scene.job.members)
         if pool not in scene.job.pools and pool != scene.job.unseen_pool:
             self._leave_to_stranger(node, queue)
+            return
+        if node.name and node.kind != "lock":
+            node.facts["is_signal"] = True  # an event or a queue, which anyone may serve
             return
         node.point_to([runner for span, runner in self._runners if span.role != marks.REQUEST])
         if unscheduled := scene.job.pools.get(pool):
