@@ -8,7 +8,7 @@ namespace {
 // Stands for the application's coroutine, and passes everything on to it.
 struct Request {
   PyObject head;
-  PyObject *coroutine, *span, *send, *on_waiting;  // The last is null once it has been called.
+  PyObject *coroutine, *span, *send, *on_waiting;  // Each is null once it is no longer needed.
 };
 
 PyTypeObject* request_type = nullptr;
@@ -18,8 +18,10 @@ Request& as_request(PyObject* object) {
 }
 
 void finish(Request& request) {
-  const py::error_scope keep_pending_error;
-  end_request(request.span);
+  if (!request.span) return;
+  std::optional<py::error_scope> keep_pending_error;
+  if (PyErr_Occurred()) keep_pending_error.emplace();
+  end_request(py::reinterpret_steal<py::object>(std::exchange(request.span, nullptr)));
 }
 
 PySendResult step_request(PyObject* self, PyObject* value, PyObject** result) {
@@ -74,7 +76,7 @@ void free_request(PyObject* self) {
   PyObject_GC_UnTrack(self);
   Request& request = as_request(self);
   finish(request);
-  for (PyObject* each : {request.coroutine, request.span, request.send, request.on_waiting}) Py_XDECREF(each);
+  for (PyObject* each : {request.coroutine, request.send, request.on_waiting}) Py_XDECREF(each);
   PyObject_GC_Del(self);
   Py_DECREF(request_type);
 }
@@ -83,8 +85,9 @@ PyObject* call_app(PyObject* app_and_callback, PyObject* const* args, Py_ssize_t
   static PyObject *method_key = PyUnicode_InternFromString("method"), *path_key = PyUnicode_InternFromString("path");
   auto coroutine = py::reinterpret_steal<py::object>(
       PyObject_Vectorcall(PyTuple_GET_ITEM(app_and_callback, 0), args, count, keywords));
-  if (!coroutine || !PyCoro_CheckExact(coroutine.ptr()) || count != 3) return coroutine.release().ptr();
-  PyObject *method = PyDict_GetItem(args[0], method_key), *path = PyDict_GetItem(args[0], path_key);
+  if (!coroutine || !PyCoro_CheckExact(coroutine.ptr()) || count != 3 || !PyDict_CheckExact(args[0]))
+    return coroutine.release().ptr();
+  PyObject *method = PyDict_GetItemWithError(args[0], method_key), *path = PyDict_GetItemWithError(args[0], path_key);
   if (!method || !path) return coroutine.release().ptr();  // Of ASGI's scopes, only HTTP's has a method.
   return bindings::guarded([&] {
     py::object span = enter_request(method, path);
