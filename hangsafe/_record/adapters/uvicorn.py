@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from hangsafe._record.agent.spans import asgi_in_spans, serving, span_during
-from hangsafe._record.agent.wrapping import around
+from hangsafe._record.agent.wrapping import around, guarded
 
 
 def install_server(module: Any) -> None:
@@ -17,13 +17,15 @@ def install_supervisors(module: Any) -> None:
         span_during(supervisor, "run", lambda _: serving())
 
 
-def install_config(module: Any) -> None:
-    around(module.Config, "load", _load)
+def install_protocol(module: Any) -> None:
+    own = (each for each in vars(module).values() if isinstance(each, type) and each.__module__ == module.__name__)
+    for protocol in (each for each in own if hasattr(each, "data_received")):
+        around(protocol, "__init__", _connect)
 
 
-def _load(real: Any, config: Any) -> None:
-    real(config)
-    config.loaded_app = asgi_in_spans(config.loaded_app, _streams)
+def _connect(real: Any, protocol: Any, *args: Any, **kwargs: Any) -> None:
+    real(protocol, *args, **kwargs)
+    guarded(lambda: setattr(protocol, "app", asgi_in_spans(protocol.app, _streams)))
 
 
 def _streams(send: Any) -> bool:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+from types import CoroutineType
 from typing import TYPE_CHECKING, Any
 
 from hangsafe._record.agent import parties, tasks
@@ -16,7 +18,8 @@ def install(module: Any) -> None:
 
 
 def _run_until_complete(real: Callable[..., Any], loop: object, future: object) -> Any:
-    span = guarded(tasks.event_loop().run, loop, future) if parties.leads() else None
+    is_task = isinstance(future, (asyncio.Task, CoroutineType))
+    span = guarded(tasks.event_loop().run, loop, future) if is_task and parties.leads() else None
     try:
         return real(loop, future)
     finally:

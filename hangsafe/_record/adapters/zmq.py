@@ -13,7 +13,7 @@ from hangsafe._record.agent.wrapping import around
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-_REP = 4
+_REP, _ONLY_SEND = 4, (1, 8, 9)  # The latter are PUB, PUSH and XPUB.
 _ON_THIS_HOST = ("ipc:", "inproc:", "tcp://127.", "tcp://localhost", "tcp://[::1]")
 
 _has_unseen_peers = False
@@ -45,7 +45,7 @@ def _connect(real: Callable[..., Any], socket: object, addr: object) -> Any:
 
 def _bind(real: Callable[..., Any], socket: Any, addr: object) -> Any:
     result = real(socket, addr)
-    if _is_remote(addr) or socket.type == _REP:
+    if (_is_remote(addr) and socket.type not in _ONLY_SEND) or socket.type == _REP:
         takes_work(socket)
     return result
 

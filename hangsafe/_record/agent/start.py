@@ -58,7 +58,10 @@ HOOKS = {
     "gunicorn.asgi.protocol": ("adapters.gunicorn", "install_asgi"),
     "uvicorn.server": ("adapters.uvicorn", "install_server"),
     "uvicorn.supervisors": ("adapters.uvicorn", "install_supervisors"),
-    "uvicorn.config": ("adapters.uvicorn", "install_config"),
+    **{
+        f"uvicorn.protocols.http.{name}_impl": ("adapters.uvicorn", "install_protocol")
+        for name in ("h11", "httptools", "zttp", "zttp_h2")
+    },
     "uvloop": ("adapters.uvloop", "install"),
     "filelock": ("adapters.filelock", "install"),
     "zmq.sugar.socket": ("adapters.zmq", "install_sockets"),
