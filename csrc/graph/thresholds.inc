@@ -48,7 +48,7 @@ THRESHOLD(DEATH_EXPLAINS_S, 60)
 THRESHOLD(CRASHES_A_WORKER, 3)
 // How long a library gets to finish or fail a collective by itself, where the records cannot say that it will not.
 THRESHOLD(COLLECTIVE_GRACE_S, 0.75)
-// Ranks that have all arrived load libraries and connect inside the wait, where work is not told from spinning.
+// Ranks load libraries as they start, and again as they connect inside the wait, where work is not told from spinning.
 THRESHOLD(CONNECT_S, 15)
 
 // Any longer gap between two looks means that the watcher was paused, most likely with the job.

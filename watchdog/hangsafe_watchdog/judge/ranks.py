@@ -11,6 +11,7 @@ from hangsafe._diagnosis.hang import Hang
 from hangsafe._diagnosis.ranks.matching import link_ranks
 from hangsafe._diagnosis.ranks.records import Member
 from hangsafe._diagnosis.ranks.story import story_of
+from hangsafe._native import thresholds as limits
 
 from .gpus import streams_in_nccl
 from .scene import Scene, copy_of
@@ -52,8 +53,18 @@ class Ranks:
                 scene.thread_node(*lead.id).facts.setdefault("label", f"rank {rank[0]}")
         for node in [each for each in graph.nodes.values() if each.kind == "unseen-ranks"] if worlds else ():
             node.data["expected_for"] = float(any(each.pending for each in look.abroad.values()))
-            if node.facts["state"] == "unjoined":  # any process that works may yet start a rank
-                scene.count(node, max((each.worked_at for each in scene.job.processes.values()), default=0.0))
+            if node.facts["state"] == "unjoined":
+                self._allow_for_late_start(node)
+
+    def _allow_for_late_start(self, unseen: Node) -> None:
+        """Any process that works may yet start a rank, or be one that is still importing its libraries."""
+        scene = self._scene
+        worked_at = max((each.worked_at for each in scene.job.processes.values()), default=0.0)
+        scene.count(unseen, worked_at)
+        waits = (node.wait for node in scene.graph.nodes.values() if node.wait and node.wait["kind"] == "collective")
+        is_early = max((wait["seconds"] for wait in waits), default=0.0) < limits.CONNECT_S
+        if is_early and scene.now - worked_at < scene.job.quiet_after:
+            unseen.data["expected_for"] = 1.0
 
     def local(self) -> list[Seen]:
         nodes: dict[int, list[Node]] = {}
