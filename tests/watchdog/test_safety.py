@@ -150,8 +150,8 @@ def test_seeded_corruption(tmp_path):
     journal, report = corruption.samples(tmp_path)
     for outcomes in (
         corruption.corrupt_journals(journal, tmp_path, 80, random.Random(1)),
-        corruption.corrupt_reports(report, 200, random.Random(1)),
+        corruption.corrupt_reports(report, 400, random.Random(1)),
         corruption.odd_headers(journal, tmp_path),
         corruption.odd_reports(report),
     ):
-        assert outcomes["read"] > 0
+        assert outcomes["read"] > 8
