@@ -143,7 +143,7 @@ def awaiting(
 
 
 def awaited_mark(pool: str, key: str, queue: str) -> str:
-    return f"agent {marks.AWAITED} {pool} {key} {queue}"
+    return marks.mark(marks.AWAITED, f"{pool} {key} {queue}")
 
 
 def call_while(
@@ -187,7 +187,7 @@ def _in_task(span: Span) -> Span:
     """Makes it the running task's, if there is one."""
     asyncio = sys.modules.get("asyncio")
     if asyncio and (loop := asyncio._get_running_loop()) and (task := asyncio.current_task(loop)):
-        _event_loop().add(span, task)
+        _event_loop().add(span, task, loop)
     return span
 
 

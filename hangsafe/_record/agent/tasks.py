@@ -58,17 +58,15 @@ class _EventLoop:
         self._pulse = Timer("pulse", is_own=False)
         self._pulsing: object = None
 
-    def add(self, span: spans.Span, task: Any) -> None:
+    def add(self, span: spans.Span, task: Any, loop: Any) -> None:
         span.task, span.among, self.spans[span] = task, self.spans, False
-        if self._pulsing is not task._loop:
-            self._set_pulse(task._loop)
+        if self._pulsing is not loop:
+            self._set_pulse(loop)
 
     def run(self, loop: Any, main: Any) -> spans.Span:
         """For a loop whose sleep cannot be wrapped. `main` is a task, or the coroutine that is about to become one."""
         span = spans.Span("", marks.LOOP)
-        span.task, span.among, self.spans[span] = main, self.spans, False
-        if self._pulsing is not loop:
-            self._set_pulse(loop)
+        self.add(span, main, loop)
         return span.begin()
 
     def _set_pulse(self, loop: Any) -> None:
