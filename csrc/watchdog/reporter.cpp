@@ -6,6 +6,8 @@
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
+#include <utility>
+
 #include "journal/files.h"
 #include "journal/layout.h"
 #include "watchdog/proc.h"
@@ -42,18 +44,24 @@ bool Reporter::has_lost_watcher() const {
 }
 
 bool Reporter::running() {
-  if (!pid_) return false;
+  siginfo_t ended{};
+  if (pid_ && ::waitid(P_PID, pid_, &ended, WEXITED | WNOHANG | WNOWAIT) != 0) pid_ = 0;  // The job has reaped it.
+  return pid_ && !ended.si_pid;
+}
+
+void Reporter::reap() {
   int status = 0;
-  if (::waitpid(pid_, &status, WNOHANG) == 0) return true;
+  if (running() || !pid_) return;
+  ::waitpid(std::exchange(pid_, 0), &status, WNOHANG);
   failures_ = status == 0 ? 0 : failures_ + 1;
-  pid_ = 0;
-  return false;
 }
 
 void Reporter::summon() {
   if (command_.empty() || running() || failures_ >= kMostFailures || journal::now_ns() < next_try_ns_) return;
   next_try_ns_ = journal::now_ns() + kPauseNs;
-  if (!has_other_watcher()) spawn();
+  if (has_other_watcher()) return;
+  reap();
+  if (failures_ < kMostFailures) spawn();
 }
 
 void Reporter::spawn() {

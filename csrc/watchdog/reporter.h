@@ -15,7 +15,10 @@ class Reporter {
   // Starts it, unless it runs already, another watcher is there, or the last try was too recent.
   void summon();
 
-  // Also reaps it once it has ended.
+  // Not while another watcher follows a long wait: reaping adds the reporter's CPU time to that of the job's ended
+  // children, which is progress.
+  void reap();
+
   bool running();
   bool has_other_watcher() const;
   bool has_lost_watcher() const;

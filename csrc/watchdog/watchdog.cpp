@@ -109,7 +109,7 @@ void Watchdog::tick() {
 
   // Early enough for the reporter to watch progress for itself and still report on time.
   const bool wanted = waits.oldest >= options_.stall_after / 2 || (now < summon_until_ns_ && has_unreported_incident());
-  if (!reporter_.running() && wanted) reporter_.summon();
+  wanted ? reporter_.summon() : reporter_.reap();
   sampler_.ignore_child(reporter_.pid());
 }
 

@@ -184,7 +184,7 @@ class Collector:
             if process := tree.members.get(pid) or strangers.get(pid):
                 threads = [thread for thread in process.threads.values() if (pid, thread.tid) in wanted.ends]
                 process.stack(max(threads, key=lambda each: each.ran_at, default=process.thread(pid)), now)
-        tree.keep_only([*tree.members, *strangers])
+        tree.forget_all_but(strangers)
         others = (replace(each.sample(), role="stranger") for each in strangers.values())
         return *(each.sample() for each in tree.members.values()), *others
 

@@ -105,8 +105,8 @@ class Observed:
         return thread.tid != self.pid and self.stack(thread, now) is None and bool(self._stacks)
 
     def _identify(self, parent: int) -> None:
-        """Again after an exec."""
-        before, self._command = self._command, procfs.read(self.pid, "cmdline")
+        """Again after an exec. One that is exiting has no command line, and stays what it was."""
+        before, self._command = self._command, procfs.read(self.pid, "cmdline") or self._command
         if self._command == before:
             return
         command, program = self._command.removesuffix("\0").split("\0"), procfs.link(self.pid, "exe")

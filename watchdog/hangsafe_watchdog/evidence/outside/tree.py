@@ -18,11 +18,13 @@ class Tree:
         self.files = OpenFiles()  # good until the next `read`
         self._may_inspect = may_inspect
         self._known: dict[int, Observed] = {}
+        self._watchers: set[int] = set()  # reporters and their children
         self._strangers: tuple[float, OpenFiles, list[int]] | None = None
 
     def read(self, processes: Iterable[Process], helpers: list[int], now: float) -> None:
         """`processes` has parents before their children."""
-        self.files, self.members, watchers = OpenFiles(helpers), {}, set()
+        self.files, self.members = OpenFiles(helpers), {}
+        watchers = self._watchers = set()
         for process in list(processes)[:_MAX_PROCESSES]:
             if process.parent in watchers:
                 watchers.add(process.pid)
@@ -45,7 +47,9 @@ class Tree:
         process = Process.find(pid)
         return self._observed(process) if process and process.state not in "ZX" else None
 
-    def keep_only(self, pids: Iterable[int]) -> None:
+    def forget_all_but(self, strangers: Iterable[int]) -> None:
+        """And those of the last `read`."""
+        pids = [*self.members, *self._watchers, *strangers]
         self._known = {pid: self._known[pid] for pid in pids if pid in self._known}
 
     def strangers(self, pid: int, now: float) -> tuple[OpenFiles, list[int]]:
