@@ -98,6 +98,30 @@ def test_a_hang_is_reported_once_while_watchers_come_and_go(tmp_path, journals):
         assert (len(job.reports), daemon.reports) == (1, [])
 
 
+def test_the_end_of_a_reporter_that_came_too_late_is_no_progress(tmp_path, journals):
+    os.mkfifo(gate := tmp_path / "gate")
+    (tmp_path / "sitecustomize.py").write_text(
+        f"import sys\nif 'reporter' in sys.orig_argv: print('late', file=sys.stderr); open({str(gate)!r}).read()"
+    )
+    env = {"HANGSAFE_JOURNAL_DIR": str(journals), "HANGSAFE_STALL_AFTER": "1", "PYTHONPATH": str(tmp_path)}
+    with Job(tmp_path / "job", STALL, env=env) as job:
+        job.wait_for("late")
+        with Daemon(tmp_path / "daemon", journals) as daemon:
+            report = daemon.wait_for_report("stalled")
+            gate.write_text("")
+            job.until(lambda: job.pids() == [job.process.pid], "the reporter to make way")
+            seconds = daemon.metric("hangsafe_oldest_wait_seconds")
+            daemon.until(lambda: daemon.metric("hangsafe_oldest_wait_seconds") > seconds + 3, "some more looks")
+            assert daemon.hangs == [report] and "cleared" not in daemon.stderr
+
+
+def test_an_incident_is_open_while_its_on_report_command_runs(tmp_path, journals):
+    os.mkfifo(gate := tmp_path / "gate")
+    with Daemon(tmp_path / "daemon", journals, QUICK, f"--on-report=cat {gate}") as daemon:
+        with Job(tmp_path / "job", STALL, env=daemon.job_env), gate.open("w"):
+            assert list(cards(daemon).values()) == ["open"]
+
+
 def test_top_shows_what_the_daemon_says_of_a_process_with_no_journal(tmp_path, journals):
     with Job(tmp_path / "job", "import os\nos.read(os.pipe()[0], 1)") as job:
         with Daemon(tmp_path / "daemon", journals, QUICK, f"--pid={job.process.pid}") as daemon:

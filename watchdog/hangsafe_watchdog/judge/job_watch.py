@@ -57,6 +57,7 @@ class JobStatus:
     has_root: bool  # `pid` lives, whether it has a journal or not
     stall_after: float
     collective_waits: dict[int, float] = field(default_factory=dict)  # seconds, by rank
+    at: float = field(default_factory=time.time)
 
     @property
     def id(self) -> str:

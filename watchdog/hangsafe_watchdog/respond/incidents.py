@@ -8,12 +8,12 @@ import fcntl
 import hashlib
 import itertools
 import json
+import math
 import os
 import secrets
 import threading
 import time
 import zlib
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -98,9 +98,10 @@ class IncidentLog:
             return report if uid == record.uid else None
         return None
 
-    def add(self, report: Report, uid: int, path: Path | None = None) -> None:
+    def add(self, report: Report, uid: int, path: Path | None = None, state: str = "ended") -> None:
         """`path` is where this watcher has written it. One that is here already is not added again."""
         record = _record(report, uid, secrets.token_hex(6))
+        record.incident.state = state
         key = uid, record.incident.id
         with self._lock:
             if key in self._records:
@@ -120,14 +121,16 @@ class IncidentLog:
                 count.count, count.seen_at = count.count + 1, record.at
             self._save()
 
-    def follow(self, jobs: Iterable[JobStatus]) -> None:
+    def follow(self, jobs: list[JobStatus]) -> None:
         """Takes each incident's state from its job. One whose job has gone has ended with it."""
         states = {(job.uid, each.id): each.state for job in jobs for each in job.incidents}
         names, now, changed = {job.name for job in jobs}, time.time(), False
+        seen_at = {job.id: job.at for job in jobs}  # which stands still while a job's report is given out
         with self._lock:
             for key, record in self._records.items():
                 before = record.incident.state
-                record.incident.state = states.get(key, "ended" if before == "open" else before)
+                is_gone = before == "open" and record.at <= seen_at.get(record.job_id, math.inf)
+                record.incident.state = states.get(key, "ended" if is_gone else before)
                 changed |= record.incident.state != before
             for series, count in list(self._counts.items()):
                 if count.name in names:

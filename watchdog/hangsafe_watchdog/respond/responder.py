@@ -46,7 +46,7 @@ class Responder:
             report = reporting.sighting(hang, self._job, self._journals)
             report.notes.append("another host's watcher writes this incident's report, with the stacks.")
             report.written_on = "another host"
-            self._keep(self._finished(report, incident))
+            self._keep(self._finished(report, incident), incident.state)
             return
         try:
             with self._summary_if_late(hang):
@@ -55,7 +55,7 @@ class Responder:
         except Exception as error:  # the verdict is worth more than the stacks
             report = reporting.sighting(hang, self._job, self._journals)
             report.notes.append(f"there are no stacks, because of an internal error: {error!r}.")
-        self._publish(self._finished(report, incident))
+        self._publish(self._finished(report, incident), incident.state)
 
     def lacks_report_of(self, incident: Incident) -> bool:
         """A daemon's links must lead somewhere, even if the one before it kept its reports in another folder."""
@@ -67,7 +67,7 @@ class Responder:
         cause = Cause(incident.cause, sites=[incident.site] if incident.site else [], ranks=incident.ranks)
         report = Report(incident.verdict, incident.summary, cause, timestamp(), notes=[note], written_on=host)
         report.job.name = self._job.name
-        self._keep(self._finished(report, incident))
+        self._keep(self._finished(report, incident), incident.state)
         if concerns_this_host and incident.verdict != "slow":
             say(f"{incident.summary} The report is on {host}.")
 
@@ -86,7 +86,7 @@ class Responder:
         if not self._job.discovered and (is_news or not self._job.ranks):
             say(report.summary)  # whoever is at the job's terminal has usually done it
         if is_news:
-            (self._publish if self._job.discovered else self._keep)(report)
+            (self._publish if self._job.discovered else self._keep)(report, "ended")
 
     def raise_in(self, hang: Hang, serial: int | None) -> None:
         """A deadlock that one journal proves is raised by that process's own watchdog, so this is for the rest."""
@@ -144,15 +144,15 @@ class Responder:
         finally:
             timer.cancel()
 
-    def _keep(self, report: Report, path: Path | None = None) -> None:
+    def _keep(self, report: Report, state: str, path: Path | None = None) -> None:
         if self._job.owned:  # else the job's own watcher sends its report
-            self._log.add(report, self._job.uid, path)
+            self._log.add(report, self._job.uid, path, state)
             if self._outbox:
                 self._outbox.put(report)
 
-    def _publish(self, report: Report) -> None:
+    def _publish(self, report: Report, state: str) -> None:
         path = reporting.publish(report, self._job)
-        self._keep(report, path)
+        self._keep(report, state, path)
         if path:
             self._unannounced.append(path)
         else:
