@@ -14,7 +14,7 @@ from hangsafe import _native
 from hangsafe._base import marks, settings
 from hangsafe._native import agent as native
 from hangsafe._record.agent import parties
-from hangsafe._record.agent.references import stack_of, within_reach
+from hangsafe._record.agent.references import Reach, stack_of, within_reach
 from hangsafe._record.agent.wrapping import AGENT, guarded
 
 TYPE_CHECKING = False
@@ -29,8 +29,9 @@ _SEARCH_S = 0.01  # At a time. What is left is searched when the watcher next as
 SURVEYS: list[Callable[[], None]] = []  # Adapters' own, for while a watcher asks.
 
 _remembered: dict[tuple[int, str], Awaited] = {}
-_reached: dict[int, set[int]] = {}  # By thread id.
+_reached: dict[int, Reach] = {}  # By thread id.
 _reached_at = 0.0
+_has_new_wait = False  # For an object that may have been made since then.
 
 
 class Awaited:
@@ -72,8 +73,10 @@ class Awaited:
 
 
 def awaited(thing: object, kind: str, name: Callable[[], str], detail: str = marks.mark(marks.OPEN)) -> Awaited:
+    global _has_new_wait
     known = _remembered.get((id(thing), kind))
     if known is None:
+        _has_new_wait = True
         known = _remembered[id(thing), kind] = Awaited(thing, kind, name())
         known.node.detail = detail
     return known
@@ -91,10 +94,10 @@ def survey() -> None:
 
 
 def _search_threads() -> None:
-    global _reached_at
-    if time.monotonic() - _reached_at > 2 * settings.current().stall_after:
+    global _reached_at, _has_new_wait
+    if time.monotonic() - _reached_at > (0.5 if _has_new_wait else 2) * settings.current().stall_after:
         _reached.clear()
-        _reached_at = time.monotonic()
+        _reached_at, _has_new_wait = time.monotonic(), False
     threads = list(parties.live.copy().items())
     chosen = threads[: _MOST_THREADS // 2] + threads[_MOST_THREADS // 2 :][-_MOST_THREADS // 2 :]
     if left := [(ident, party) for ident, party in chosen if party.id not in _reached]:

@@ -10,7 +10,7 @@ from _thread import get_ident
 from hangsafe import _native
 from hangsafe._base import marks
 from hangsafe._native import agent as native
-from hangsafe._record.agent.references import stack_of, within_reach
+from hangsafe._record.agent.references import Reach, stack_of, within_reach
 from hangsafe._record.agent.wrapping import is_standard, is_users
 
 TYPE_CHECKING = False
@@ -38,7 +38,7 @@ class Party:
 class Death:
     def __init__(self, name: str, detail: str, site: int = 0, thread: int = 0) -> None:
         self.thread = thread
-        self.reach: set[int] = set()  # The ids of what it was working with.
+        self.reach = Reach()  # What it was working with.
         self.node = _native.Node("death", name, provable=False)
         self.node.detail = detail
         native.place(self.node, site)

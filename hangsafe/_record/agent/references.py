@@ -5,13 +5,14 @@ from __future__ import annotations
 import gc
 import sys
 from _thread import get_ident
+from _weakref import ref
 
 from hangsafe._native import agent as native
 from hangsafe._record.agent.wrapping import is_standard, is_users
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Iterator
+    from collections.abc import Callable, Iterable, Iterator
     from types import CodeType, FrameType
     from typing import Any
 
@@ -21,9 +22,20 @@ _LONGEST_CONTAINER = 256
 _CONTAINERS = (list, tuple, dict, set, frozenset)
 # Each of these leads to what some other thread or task is using.
 _HUBS = {"Task", "_UnixSelectorEventLoop"}
+_AWAITABLE_MODULES = ("thread", "queue", "asyncio", "concurrent", "multiprocess")
 _Function = type(is_users)
 _Module = type(sys)
 _Code = type(is_users.__code__)
+
+
+class Reach:
+    """The ids of some locks, events, queues and the like, each only while it lives: a new one may get its id."""
+
+    def __init__(self) -> None:
+        self.objects: dict[int, Callable[[], object]] = {}
+
+    def __contains__(self, key: int) -> bool:
+        return key in self.objects and self.objects[key]() is not None
 
 
 def stack_of(frame: FrameType | None) -> Iterator[FrameType]:
@@ -42,23 +54,34 @@ def other_threads_frames() -> dict[int, FrameType]:
     return frames
 
 
-def within_reach(frames: Iterable[FrameType]) -> set[int]:
-    """The ids of what these frames' variables lead to, and the globals named by their code or by code that it names."""
+def within_reach(frames: Iterable[FrameType]) -> Reach:
+    """What these frames' variables lead to, and the globals named by their code or by code that it names."""
     names: set[str] = set()
     found: list[object] = []
     for frame in frames:
         found += native.variables_of(frame).values()
         found += _named_globals(frame.f_code, frame.f_globals, names)
-    reached: set[int] = set()
+    reach, seen, is_awaitable = Reach(), set[int](), dict[int, bool]()
     for _ in range(_MOST_STEPS):
         level, found = found, []
         for each in level:
-            if gc.is_tracked(each) and id(each) not in reached:
-                reached.add(id(each))
+            if gc.is_tracked(each) and id(each) not in seen:
+                seen.add(id(each))
+                if (kind := id(type(each))) not in is_awaitable:
+                    is_awaitable[kind] = _is_awaitable(type(each))
+                if is_awaitable[kind]:
+                    reach.objects[id(each)] = ref(each)
                 found += _neighbours(each, names)
-                if len(reached) >= _MOST_OBJECTS:
-                    return reached
-    return reached
+                if len(seen) >= _MOST_OBJECTS:
+                    return reach
+    return reach
+
+
+def _is_awaitable(kind: type) -> bool:
+    """A weak reference to anything else could show: PyTorch refuses to swap a tensor that has one."""
+    bases, offset = (type.__dict__[name].__get__(kind) for name in ("__mro__", "__weakrefoffset__"))
+    names = (type.__repr__(base).removeprefix("<class '").lstrip("_") for base in bases)
+    return bool(offset) and any(name.startswith(_AWAITABLE_MODULES) for name in names)
 
 
 def _named_globals(code: CodeType, namespace: dict[str, object], names: set[str]) -> list[object]:

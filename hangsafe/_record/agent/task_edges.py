@@ -13,7 +13,7 @@ from hangsafe._base import marks
 from hangsafe._native import agent as native
 from hangsafe._record.agent import parties
 from hangsafe._record.agent.enders import Awaited, awaited, threads_reaching
-from hangsafe._record.agent.references import name_of, within_reach
+from hangsafe._record.agent.references import Reach, name_of, within_reach
 from hangsafe._record.agent.wrapping import place_of
 
 TYPE_CHECKING = False
@@ -90,7 +90,7 @@ class Survey:
             known = _known(task)
             known.death = known.death or parties.record_crash(f"task {known.node.name}", task._exception)
             self._unread += [known.death.node] if known.death and task._log_traceback else []
-        self._reach: dict[int, set[int]] = {}
+        self._reach: dict[int, Reach] = {}
         self._stop_at = time.thread_time() + _SEARCH_S
         self._queue: list[Any] = []
 
@@ -158,7 +158,7 @@ class Survey:
         if (id(thing), its_method) == (key, method):
             return False
         if id(task) not in self._reach:
-            self._reach[id(task)] = within_reach(frames) if time.thread_time() < self._stop_at else set()
+            self._reach[id(task)] = within_reach(frames) if time.thread_time() < self._stop_at else Reach()
         return key in self._reach[id(task)]
 
 
