@@ -195,5 +195,13 @@ def top(env):
     return subprocess.check_output(command, env=os.environ | env, text=True, timeout=60)
 
 
+def holding_back_the_reporter(gate):
+    """The variables of a job whose reporter says "held back", and goes on once something is written to `gate`."""
+    os.mkfifo(gate)
+    source = f"print('held back', file=sys.stderr); open({str(gate)!r}).read()"
+    gate.with_name("sitecustomize.py").write_text(f"import sys\nif 'reporter' in sys.orig_argv: {source}")
+    return {"PYTHONPATH": str(gate.parent)}
+
+
 def blamed_lines(report):
     return {site["line"] for site in report["cause"]["sites"]}

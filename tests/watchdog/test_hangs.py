@@ -9,7 +9,7 @@ import subprocess
 
 import pytest
 
-from tests.jobs import HANGSAFE, Job, blamed_lines, dump, run
+from tests.jobs import HANGSAFE, Job, blamed_lines, dump, holding_back_the_reporter, run
 
 QUICK = "--stall-after=1"
 LISTEN = "--listen=127.0.0.1:0"
@@ -137,6 +137,13 @@ def test_a_deadlock_raises_and_is_reported_once(tmp_path, watch):
     assert written["chain"] == caught["report"]["chain"]
     assert 'MainThread holds lock "stats" and waits for var "batch"' in caught["message"]
     assert job.stderr.count("DEADLOCK in job.py") == 1
+
+
+def test_a_reporter_that_starts_after_the_job_has_ended_knows_its_name(tmp_path):
+    with Job(tmp_path, PRELUDE + DEADLOCK, env=holding_back_the_reporter(gate := tmp_path / "gate")) as job:
+        assert job.wait() == 0
+        gate.write_text("")
+        assert job.wait_for_report("deadlock")["job"]["name"] == "job.py"
 
 
 def test_on_hang_report_leaves_a_deadlock_as_it_is(tmp_path):

@@ -20,7 +20,7 @@ from hangsafe_watchdog.evidence.procfs import PAUSED, Process
 from hangsafe_watchdog.evidence.stacks import find_py_spy
 from hangsafe_watchdog.evidence.state_files import StateFiles
 from hangsafe_watchdog.respond import incidents, report_files
-from tests.jobs import Daemon, Job, top
+from tests.jobs import Daemon, Job, holding_back_the_reporter, top
 from tests.watchdog.programs import STALL
 
 QUICK = "--stall-after=1"
@@ -99,13 +99,9 @@ def test_a_hang_is_reported_once_while_watchers_come_and_go(tmp_path, journals):
 
 
 def test_the_end_of_a_reporter_that_came_too_late_is_no_progress(tmp_path, journals):
-    os.mkfifo(gate := tmp_path / "gate")
-    (tmp_path / "sitecustomize.py").write_text(
-        f"import sys\nif 'reporter' in sys.orig_argv: print('late', file=sys.stderr); open({str(gate)!r}).read()"
-    )
-    env = {"HANGSAFE_JOURNAL_DIR": str(journals), "HANGSAFE_STALL_AFTER": "1", "PYTHONPATH": str(tmp_path)}
-    with Job(tmp_path / "job", STALL, env=env) as job:
-        job.wait_for("late")
+    env = {"HANGSAFE_JOURNAL_DIR": str(journals), "HANGSAFE_STALL_AFTER": "1"}
+    with Job(tmp_path / "job", STALL, env=env | holding_back_the_reporter(gate := tmp_path / "gate")) as job:
+        job.wait_for("held back")
         with Daemon(tmp_path / "daemon", journals) as daemon:
             report = daemon.wait_for_report("stalled")
             gate.write_text("")

@@ -11,7 +11,7 @@ from hangsafe._base.settings import Settings
 
 from ..console import UserError
 from ..evidence.jobs import Job
-from ..evidence.journals import Journal, is_alive, remove_journal
+from ..evidence.journals import Journal, is_alive, remove_journal, script_in
 from ..evidence.launchers import name_of
 from ..evidence.locks import CLAIM_SUFFIX, is_locked, try_lock
 from ..evidence.procfs import Process, descendants, own_pid
@@ -39,7 +39,7 @@ def main(arguments: argparse.Namespace) -> int:
     if journal.process is None:
         raise UserError(f"{path} belongs to a process in another PID namespace", exit_code=1)
 
-    job, watcher = _job_of(journal.process, path, settings), Watcher(settings, notify=path.parent)
+    job, watcher = _job_of(journal.process, journal, settings), Watcher(settings, notify=path.parent)
     # Stay long enough to see the next wait grow old, so that a loop of slow steps is reported once.
     patience = settings.stall_after / 2 + 1
     needed_at = time.monotonic()
@@ -61,7 +61,9 @@ def main(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _job_of(process: Process, journal_path: Path, settings: Settings) -> Job:
+def _job_of(process: Process, journal: Journal, settings: Settings) -> Job:
+    journal_path = journal.path
+
     def processes() -> list[Process]:
         return [process, *descendants(process.pid, without=own_pid())] if process.now() else []
 
@@ -74,7 +76,7 @@ def _job_of(process: Process, journal_path: Path, settings: Settings) -> Job:
         ]
 
     command, variables = process.command(), dict(os.environ)
-    name = name_of(command, variables)
+    name = name_of(command or script_in(journal), variables)
     job = Job(name, process, journal_paths, processes, command, variables, settings=settings, is_partial=True)
     job.state_paths = lambda: [state_beside(journal_path)]
     return job

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Literal
 from hangsafe import _native
 from hangsafe._diagnosis.inside import stacks_from
 from hangsafe._diagnosis.report import Stack
+from hangsafe._diagnosis.timeline import graph_of, waits_in
 
 from ..console import say
 from .owners import identify, outer_thread_ids
@@ -233,6 +234,13 @@ def has_owner(path: Path) -> bool:
         except (BlockingIOError, PermissionError):
             return True
     return False
+
+
+def script_in(journal: Journal) -> list[str]:
+    """Stands in for the command of a process that has ended or cannot be seen. It uses up the handle's incidents."""
+    snapshots = [journal.reader.snapshot(), *(each for _, each in journal.frozen_incidents() if each)]
+    sites = [site for snapshot in snapshots for each in waits_in(graph_of(snapshot)) if (site := each.node.site)]
+    return [site.file for site in sites if site.is_users][:1]
 
 
 def remove_journal(path: Path) -> None:

@@ -12,12 +12,11 @@ from pathlib import Path
 
 from hangsafe._base.settings import Settings
 from hangsafe._diagnosis.report import Report
-from hangsafe._diagnosis.timeline import graph_of, waits_in
 
 from ..console import say
 from ..evidence.folders import Folder, Folders
 from ..evidence.jobs import Job
-from ..evidence.journals import KEEP_DEAD_S, Journal, has_owner, remove_journal, shown, unlink
+from ..evidence.journals import KEEP_DEAD_S, Journal, has_owner, remove_journal, script_in, shown, unlink
 from ..evidence.launchers import job_key, name_of
 from ..evidence.locks import CLAIM_SUFFIX, is_locked, try_lock
 from ..evidence.owners import may_inspect
@@ -70,7 +69,7 @@ class _Group:
         job.process = journal.process or job.process
         job.command = job.process.command()
         job.variables = job.process.variables() if job.command else {}
-        job.name = name_of(job.command or _script_in(journal), job.variables)
+        job.name = name_of(job.command or script_in(journal), job.variables)
         job.settings = settings_for(job.variables, settings, chosen)
         return group
 
@@ -284,9 +283,3 @@ def _has_job(state: Path) -> bool:
 def _start_ticks(name: str) -> tuple[int, str]:
     ticks = name.partition("-")[2].partition("-")[0]
     return int(ticks) if ticks.isdecimal() else 0, name
-
-
-def _script_in(journal: Journal) -> list[str]:
-    """Stands in for the command of a process that has ended or cannot be seen."""
-    sites = [site for each in waits_in(graph_of(journal.reader.snapshot())) if (site := each.node.site)]
-    return [site.file for site in sites if site.is_users][:1]
