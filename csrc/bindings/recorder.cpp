@@ -26,19 +26,23 @@ class CallPlaces {
   const recorder::Place* current() {
     const std::lock_guard lock(mutex_);
     PyThreadState* state = closed_ ? nullptr : PyGILState_GetThisThreadState();
+    if (codes_.size() >= kMostPlacesOfCalls) {
+      recent_ = {};
+      codes_.clear();
+    }
     Position best;
-    Owner best_owner = Owner::hangsafe;
+    Known* best_code = nullptr;
     for (Frame* frame = state ? innermost(state) : nullptr; frame; frame = caller(frame)) {
       const Position position = position_of(frame);
       if (!position.code) continue;
-      const Known& code = known(position.code);
-      if (!best.code || code.owner > best_owner) {
+      Known& code = known(position.code);
+      if (!best_code || code.owner > best_code->owner) {
         best = position;
-        best_owner = code.owner;
+        best_code = &code;
       }
       if (code.owner == Owner::user || code.starts_child) break;
     }
-    return best.code ? place_at(best) : nullptr;
+    return best_code ? place_at(*best_code, best) : nullptr;
   }
 
   // The interpreter is about to free the states of threads that may still be inside CUDA.
@@ -55,18 +59,12 @@ class CallPlaces {
     Identity identity;
     Owner owner;
     bool starts_child;
-    std::unordered_map<int, const recorder::Place*> places;  // By instruction.
+    std::vector<const recorder::Place*> places;  // By instruction.
   };
 
   Known& known(PyCodeObject* code) {
     auto& recent = recent_[(reinterpret_cast<uintptr_t>(code) >> 4) % recent_.size()];
-    if (recent.first != code) {
-      if (codes_.size() >= kMostPlacesOfCalls) {
-        recent_ = {};
-        codes_.clear();
-      }
-      recent = {code, &codes_[code]};
-    }
+    if (recent.first != code) recent = {code, &codes_[code]};
     const Identity identity{code->co_filename, code->co_name, code->co_linetable, code->co_firstlineno};
     if (recent.second->identity != identity) {
       const std::string file = text_without_gil(code->co_filename);
@@ -75,8 +73,10 @@ class CallPlaces {
     return *recent.second;
   }
 
-  const recorder::Place* place_at(const Position& position) {
-    const recorder::Place*& place = known(position.code).places[position.offset];
+  const recorder::Place* place_at(Known& code, const Position& position) {
+    const size_t instruction = std::max(position.offset, 0) / 2;
+    if (instruction >= code.places.size()) code.places.resize(instruction + 1);
+    const recorder::Place*& place = code.places[instruction];
     if (place || places_.size() >= kMostPlacesOfCalls) return place;
     const recorder::Place found{text_without_gil(position.code->co_filename), text_without_gil(position.code->co_name),
                                 static_cast<uint32_t>(std::max(position.line(), 0))};

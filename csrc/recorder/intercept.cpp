@@ -145,7 +145,7 @@ int end_context(const Intercepted& in) {
   int active = 0;
   if (in.call.role == Role::release_device) recorder.driver.get_device_state(device, &flags, &active);
   lock.lock();
-  for (const auto& [_, context] : std::unordered_map(recorder.contexts)) {
+  for (const auto& [_, context] : std::map(recorder.contexts)) {
     if (status == 0 && !active && is_meant(*context)) recorder.forget(*context);
   }
   --recorder.holding_questions;

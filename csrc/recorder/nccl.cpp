@@ -225,8 +225,8 @@ std::shared_ptr<Flight> start_flight(Recorder& recorder, const Collective& call)
   return flight;
 }
 
-void take_collectives(Flights& flights) {
-  if (nccl_thread.launching) flights = std::exchange(nccl_thread.launching->unlaunched, {});
+Flights take_collectives() {
+  return nccl_thread.launching ? std::exchange(nccl_thread.launching->unlaunched, {}) : Flights{};
 }
 
 void capture_collectives(Graph& graph) {

@@ -11,7 +11,7 @@ constexpr auto kLongestWaitAtExit = std::chrono::seconds(1);
 
 bool is_in_collective(const Stream& stream) {
   return stream.is_busy() && stream.ops.size() == stream.submitted - stream.finished &&
-         stream.ops.front().kind == Op::Kind::kernel && !stream.ops.front().flights.empty();
+         stream.ops.front().kind == Op::Kind::kernel && !stream.ops.front().ties().flights.empty();
 }
 
 bool may_ask_about(const Recorder& recorder, const Stream& stream) {

@@ -40,7 +40,7 @@ bool leads_to(const Point& point, const Stream& target, int depth = 0) {
   uint64_t number = point.stream->finished;
   for (const Op& op : window_of(*point.stream)) {
     if (++number > point.count) break;
-    if (!op.followed.is_reached()) return leads_to(op.followed, target, depth + 1);
+    if (!op.ties().followed.is_reached()) return leads_to(op.ties().followed, target, depth + 1);
   }
   return false;
 }
@@ -49,7 +49,8 @@ bool leads_to(const Point& point, const Stream& target, int depth = 0) {
 bool may_wait_unseen(const Stream& stream, int depth = 0) {
   for (const Op& op : window_of(stream)) {
     if (op.kind == Op::Kind::follow_unknown) return true;
-    if (!op.followed.is_reached()) return depth < kDeepestFollow && may_wait_unseen(*op.followed.stream, depth + 1);
+    if (!op.ties().followed.is_reached())
+      return depth < kDeepestFollow && may_wait_unseen(*op.ties().followed.stream, depth + 1);
   }
   return false;
 }
@@ -162,23 +163,24 @@ class Publisher {
       add_edges(stream, op, node.edges);
       if (is_first && !node.edges.empty()) node.flags &= ~journal::kUnprovable;
       if (op.label && !std::ranges::count(candidates, op.label)) candidates.push_back(op.label);
-      if (!node.edges.empty() || op.host_function) break;
+      if (!node.edges.empty() || op.ties().host_function) break;
     }
     for (journal::Edge& edge : node.edges) edge.site = static_cast<uint32_t>(stream.finished);
 
     show_launches(stream, "launch", 2, candidates);
-    const auto& graph = stream.ops.front().graph;
+    const auto& graph = stream.ops.front().ties().graph;
     if (graph) show_launches(stream, "captured", 2 + kMostCandidates, graph->kernels);
-    const auto call = std::ranges::find_if(stream.ops, [](const Op& op) { return op.host_function != nullptr; });
+    const auto call = std::ranges::find_if(stream.ops, [](const Op& op) { return op.ties().host_function != nullptr; });
     if (call != stream.ops.end()) show_launch(stream, 1, "queued", call->label);
     return candidates.size() == 1 && graph ? graph->kernels.size() : candidates.size();
   }
 
   void add_edges(const Stream& stream, const Op& op, std::vector<journal::Edge>& edges) {
-    if (!op.followed.is_reached() && !leads_to(op.followed, stream)) edges.push_back(op.followed.edge());
+    if (!op.ties().followed.is_reached() && !leads_to(op.ties().followed, stream))
+      edges.push_back(op.ties().followed.edge());
     // Of a graph's many collectives the last one stands for all, since the matching looks for the first that is stuck.
     std::vector<const Communicator*> covered;
-    for (const auto& flight : op.flights | std::views::reverse) {
+    for (const auto& flight : op.ties().flights | std::views::reverse) {
       const Communicator* communicator = flight->call.communicator.get();
       if (edges.size() == kMostEdges) break;
       if (communicator && !flight->call.is_pair) {
@@ -187,7 +189,8 @@ class Publisher {
       }
       if (!communicator || show_flight(records_, *flight)) edges.push_back({flight->node});
     }
-    if (op.host_function && op.host_function->thread) edges.push_back({show_running(*op.host_function, op.label)});
+    if (op.ties().host_function && op.ties().host_function->thread)
+      edges.push_back({show_running(*op.ties().host_function, op.label)});
   }
 
   // Its own thread closes this node as it returns, because a proof may rest on it.
@@ -225,7 +228,7 @@ class Publisher {
     NodeSpec queued{"queued", "", "", nullptr, {{stream.id}}};
     for (const Op& op : stream.ops) {
       if (&op == &stream.ops.front() || queued.edges.size() >= kMostEdges) continue;
-      for (const auto& flight : op.flights) {
+      for (const auto& flight : op.ties().flights) {
         const bool is_entered = std::ranges::count(node.edges, flight->node, &journal::Edge::target);
         if (!is_entered && queued.edges.size() < kMostEdges) queued.edges.push_back({flight->node});
       }

@@ -132,11 +132,11 @@ bool Recorder::settle(Stream& stream) {
   const size_t before = stream.ops.size();
   for (uint64_t number = stream.submitted - before + 1; !stream.ops.empty(); stream.ops.pop_front(), ++number) {
     const Op& op = stream.ops.front();
-    if (op.kind == Op::Kind::follow && op.followed.is_reached()) stream.finish(number);
+    if (op.kind == Op::Kind::follow && op.ties().followed.is_reached()) stream.finish(number);
     if (number > stream.finished) break;
     // A stream that has got past a wait shows how far the other one is.
-    if (op.followed.stream) op.followed.stream->finish(op.followed.count);
-    for (const auto& flight : op.flights) flight->finished = true;
+    if (op.ties().followed.stream) op.ties().followed.stream->finish(op.ties().followed.count);
+    for (const auto& flight : op.ties().flights) flight->finished = true;
     stream.moved_tick = tick;
     finished_ops += op.kind != Op::Kind::follow;
   }

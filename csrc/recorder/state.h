@@ -110,14 +110,27 @@ struct Point {
 struct Op {
   enum class Kind : uint8_t { kernel, graph, host_function, value, follow, follow_unknown };
 
+  // Few ops have any of this, and a plain kernel's op is made and dropped in the time of the job's own launch.
+  struct Ties {
+    Point followed{};
+    Flights flights{};
+    std::shared_ptr<const Graph> graph{};
+    std::shared_ptr<HostFunction> host_function{};
+  };
+
   Kind kind;
   bool marked = false;  // A marker comes just before it.
   Label* label = nullptr;
-  Point followed{};
-  Flights flights{};
-  std::shared_ptr<const Graph> graph{};
-  std::shared_ptr<HostFunction> host_function{};
+  std::unique_ptr<Ties> own_ties{};
+
+  Ties& tie() { return *(own_ties ? own_ties : own_ties = std::make_unique<Ties>()); }
+  const Ties& ties() const;
 };
+
+inline const Op::Ties& Op::ties() const {
+  static const Ties& none = *new Ties;
+  return own_ties ? *own_ties : none;
+}
 
 struct Context {
   enum class Markers : uint8_t { untried, unusable, ready };
@@ -262,7 +275,7 @@ struct Recorder {
   std::unordered_set<Word> functions;                // Handles that are known to be CUfunctions, and not CUkernels.
   std::unordered_set<std::pair<Word, Word>, PairHash> loaded;  // Kernels that the job has asked about, in a context.
 
-  std::unordered_map<Word, std::shared_ptr<Context>> contexts;
+  std::map<Word, std::shared_ptr<Context>> contexts;
   std::unordered_map<Word, std::shared_ptr<Stream>> streams;
   std::vector<std::shared_ptr<Stream>> busy;
   std::unordered_map<Word, Point> events;
@@ -328,7 +341,7 @@ void start_prober(Recorder& recorder);
 bool show_flight(Records& records, const Flight& flight);
 
 // The collectives that the kernel which this thread is launching carries, if it is NCCL's.
-void take_collectives(Flights& flights);
+Flights take_collectives();
 void capture_collectives(Graph& graph);
 std::shared_ptr<Flight> start_flight(Recorder& recorder, const Collective& call);
 extern const NcclProfiler nccl_profiler;

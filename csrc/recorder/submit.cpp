@@ -100,7 +100,9 @@ bool mark(Recorder& recorder, Stream& stream, Lock& lock) {
 
 void follow(Recorder& recorder, const std::shared_ptr<Stream>& stream, Point point) {
   if (point.stream == stream || point.is_reached()) return;
-  recorder.append(stream, {.kind = Op::Kind::follow, .followed = std::move(point)});
+  Op op{Op::Kind::follow};
+  op.tie().followed = std::move(point);
+  recorder.append(stream, std::move(op));
   stream->wants_marker = true;
 }
 
@@ -199,9 +201,7 @@ class Submission {
 
   int pass_unrecorded() {
     if (role_ == Role::record_event) recorder_.events.erase(at_[0]);
-    Flights untracked;
-    if (is_kernel()) take_collectives(untracked);
-    for (const auto& flight : untracked) flight->finished = true;
+    for (const auto& flight : is_kernel() ? take_collectives() : Flights{}) flight->finished = true;
     lock_.unlock();
     return in_.pass();
   }
@@ -249,12 +249,13 @@ class Submission {
 
   // The marker's own call can find the queue full, so it is inside the wait.
   int pass(bool with_marker, Blocks how = Blocks::as_call) {
-    Point own;
-    std::optional<BlockingCall> blocking;
-    if (!is_kernel() || may_find_queue_full()) {
-      own = {stream_, stream_->submitted};
-      blocking.emplace(recorder_, in_.call.words, place_, std::span(&own, 1), how);
-    }
+    if (is_kernel() && !may_find_queue_full()) return mark_and_pass(with_marker);
+    const Point own{stream_, stream_->submitted};
+    const BlockingCall blocking(recorder_, in_.call.words, place_, {&own, 1}, how);
+    return mark_and_pass(with_marker);
+  }
+
+  int mark_and_pass(bool with_marker) {
     marked_ = with_marker && mark(recorder_, *stream_, lock_);
     lock_.unlock();
     const int status = in_.pass();
@@ -278,7 +279,7 @@ class Submission {
   }
 
   int wait_for_event() {
-    const bool after_collective = !stream_->ops.empty() && !stream_->ops.back().flights.empty();
+    const bool after_collective = !stream_->ops.empty() && !stream_->ops.back().ties().flights.empty();
     const bool is_unknown = !recorder_.events.contains(at_[1]);
     const int status = pass((after_collective || is_unknown) && stream_->unmarked > 0);
     if (status != 0) return status;
@@ -305,8 +306,9 @@ class Submission {
                                           : reinterpret_cast<Word>(&run_stream_callback);
     at_[2] = reinterpret_cast<Word>(handed_over);
     Label* label = recorder_.label(recorder_.intern("host function"), place_);
-    recorder_.append(stream_,
-                     {.kind = Op::Kind::host_function, .marked = marked_, .label = label, .host_function = function});
+    Op op{.kind = Op::Kind::host_function, .marked = marked_, .label = label};
+    op.tie().host_function = function;
+    recorder_.append(stream_, std::move(op));
     const Point own{stream_, stream_->submitted};
     const int status = in_.pass_blocking(lock_, in_.call.words, place_, {&own, 1}, Blocks::as_call);
     if (status != 0) {
@@ -320,14 +322,15 @@ class Submission {
     Op op{.kind = is_kernel() ? Op::Kind::kernel : role_ == Role::launch_graph ? Op::Kind::graph : Op::Kind::value};
     if (op.kind == Op::Kind::kernel) {
       op.label = kernel_label();
-      take_collectives(op.flights);
+      if (Flights flights = take_collectives(); !flights.empty()) op.tie().flights = std::move(flights);
     } else if (op.kind == Op::Kind::value) {
       op.label = recorder_.label(recorder_.intern("cuStreamWaitValue"), place_);
     } else {
       op.label = recorder_.label(recorder_.intern("CUDA graph"), place_);
-      if (const auto known = recorder_.graphs.find(at_[0]); known != recorder_.graphs.end()) op.graph = known->second;
-      for (size_t i = 0; op.graph && i < op.graph->collectives.size(); ++i) {
-        op.flights.push_back(start_flight(recorder_, op.graph->collectives[i]));
+      if (const auto known = recorder_.graphs.find(at_[0]); known != recorder_.graphs.end() && known->second) {
+        op.tie().graph = known->second;
+        for (const Collective& each : known->second->collectives)
+          op.tie().flights.push_back(start_flight(recorder_, each));
       }
     }
     return op;
@@ -335,9 +338,9 @@ class Submission {
 
   int launch() {
     Op op = describe();
-    const bool stands_alone = op.kind == Op::Kind::value || !op.flights.empty() || recorder_.launches_block ||
+    const bool stands_alone = op.kind == Op::Kind::value || !op.ties().flights.empty() || recorder_.launches_block ||
                               op.label->takes_marker(recorder_.tick);
-    const bool overdue = stream_->unmarked >= kLongestStride || !op.flights.empty();
+    const bool overdue = stream_->unmarked >= kLongestStride || !op.ties().flights.empty();
     const bool with_marker =
         config_ && config_->may_start_early() ? overdue : stands_alone || is_due(recorder_, *stream_);
     auto enter = [&] {
