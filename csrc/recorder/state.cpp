@@ -39,8 +39,7 @@ Recorder* Recorder::if_started() {
   return the_recorder.load(std::memory_order_acquire);
 }
 
-Recorder* Recorder::get() {
-  if (Recorder* recorder = if_started()) return recorder;
+Recorder* Recorder::start() {
   static std::mutex starting;
   static std::atomic<pid_t> started_in{0};
   if (!attached.load() || (started_in && started_in != ::getpid())) return nullptr;
@@ -96,7 +95,7 @@ std::shared_ptr<Stream> Recorder::stream(Word context_handle, Word handle) {
   return stream;
 }
 
-void Recorder::append(const std::shared_ptr<Stream>& stream, Op op) {
+void Recorder::append(const std::shared_ptr<Stream>& stream, Op&& op) {
   if (!stream->is_busy()) stream->moved_tick = tick;
   stream->ops.push_back(std::move(op));
   ++stream->submitted;

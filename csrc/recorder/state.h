@@ -228,18 +228,23 @@ class Records;
 
 struct Recorder {
   // Null in a process that is not watched, or whose parent had started CUDA before it forked.
-  static Recorder* get();
+  static Recorder* get() {
+    Recorder* started = if_started();
+    return started ? started : start();
+  }
   static Recorder* if_started();
+  [[gnu::cold]] static Recorder* start();
 
   Recorder(const Driver& driver, journal::Journal& journal);
 
   const std::string* intern(std::string_view name) { return &*names.emplace(name).first; }
-  Label* label(const std::string* name, const Place* place);
+  [[gnu::noinline]] Label* label(const std::string* name, const Place* place);
 
   std::shared_ptr<Context>& context(Word handle);
-  std::shared_ptr<Stream> new_stream(const std::shared_ptr<Context>& context, Word handle, bool is_blocking);
+  [[gnu::cold]] std::shared_ptr<Stream> new_stream(const std::shared_ptr<Context>& context, Word handle,
+                                                   bool is_blocking);
   std::shared_ptr<Stream> stream(Word context, Word handle);  // Null unless it is recorded.
-  void append(const std::shared_ptr<Stream>& stream, Op op);
+  void append(const std::shared_ptr<Stream>& stream, Op&& op);
   void forget(const Context& context);
   void forget_kernels() { kernels.clear(), loaded.clear(), recent_launches = {}; }
 

@@ -33,7 +33,7 @@ struct LaunchConfig {  // CUlaunchConfig
 };
 
 // A context's first launch finds nothing running, so this cannot block behind a kernel.
-void set_up_markers(Recorder& recorder, Context& context, Lock& lock) {
+[[gnu::cold]] void set_up_markers(Recorder& recorder, Context& context, Lock& lock) {
   context.markers = Context::Markers::unusable;
   lock.unlock();
   const size_t bytes = kSlots * sizeof(uint32_t);
@@ -67,7 +67,7 @@ bool is_due(Recorder& recorder, const Stream& stream) {
 }
 
 // Its value is the number of ops whose calls have returned, which is true however threads race on the stream.
-bool mark(Recorder& recorder, Stream& stream, Lock& lock) {
+[[gnu::noinline]] bool mark(Recorder& recorder, Stream& stream, Lock& lock) {
   Context& context = *stream.context;
   stream.unmarked = stream.lines_left = 0;
   stream.wants_marker = false;
@@ -98,7 +98,7 @@ bool mark(Recorder& recorder, Stream& stream, Lock& lock) {
   return true;
 }
 
-void follow(Recorder& recorder, const std::shared_ptr<Stream>& stream, Point point) {
+[[gnu::noinline]] void follow(Recorder& recorder, const std::shared_ptr<Stream>& stream, Point point) {
   if (point.stream == stream || point.is_reached()) return;
   Op op{Op::Kind::follow};
   op.tie().followed = std::move(point);
@@ -147,6 +147,7 @@ void run_stream_callback(Word stream, int status, Word data) {
   run_on_host(data, stream, status);
 }
 
+// The job has usually pushed this code out of the caches, so what a plain launch does not need is kept out of line.
 class Submission {
  public:
   explicit Submission(const Intercepted& intercepted)
@@ -199,14 +200,14 @@ class Submission {
  private:
   bool is_kernel() const { return role_ == Role::launch || role_ == Role::launch_ex; }
 
-  int pass_unrecorded() {
+  [[gnu::cold]] int pass_unrecorded() {
     if (role_ == Role::record_event) recorder_.events.erase(at_[0]);
     for (const auto& flight : is_kernel() ? take_collectives() : Flights{}) flight->finished = true;
     lock_.unlock();
     return in_.pass();
   }
 
-  int pass_captured(uint64_t capture) {
+  [[gnu::cold]] int pass_captured(uint64_t capture) {
     if (role_ == Role::record_event) recorder_.events.erase(at_[0]);
     if (is_kernel()) {
       Label* label = kernel_label();
@@ -227,7 +228,7 @@ class Submission {
     return recent.label;
   }
 
-  const std::string* name_of(Word kernel) {
+  [[gnu::cold]] const std::string* name_of(Word kernel) {
     if (const auto known = recorder_.kernels.find({kernel, context_}); known != recorder_.kernels.end()) {
       return known->second;
     }
@@ -248,14 +249,13 @@ class Submission {
   }
 
   // The marker's own call can find the queue full, so it is inside the wait.
-  int pass(bool with_marker, Blocks how = Blocks::as_call) {
-    if (is_kernel() && !may_find_queue_full()) return mark_and_pass(with_marker);
+  [[gnu::noinline]] int pass(bool with_marker, Blocks how = Blocks::as_call) {
     const Point own{stream_, stream_->submitted};
     const BlockingCall blocking(recorder_, in_.call.words, place_, {&own, 1}, how);
-    return mark_and_pass(with_marker);
+    return pass_at_once(with_marker);
   }
 
-  int mark_and_pass(bool with_marker) {
+  [[gnu::always_inline]] int pass_at_once(bool with_marker) {
     marked_ = with_marker && mark(recorder_, *stream_, lock_);
     lock_.unlock();
     const int status = in_.pass();
@@ -264,21 +264,21 @@ class Submission {
   }
 
   // Before a copy or a wait, a marker only ends the doubt about kernels that came earlier.
-  int copy() {
+  [[gnu::noinline]] int copy() {
     const bool after_kernels = stream_->unmarked > 0;
     const int status = pass(after_kernels && is_due(recorder_, *stream_), Blocks::as_copy);
     stream_->unmarked += stream_->unmarked > 0;
     return status;
   }
 
-  int record_event() {
+  [[gnu::noinline]] int record_event() {
     const Point point{stream_, stream_->submitted};
     const int status = pass(false);
     if (status == 0) recorder_.events[at_[0]] = point;
     return status;
   }
 
-  int wait_for_event() {
+  [[gnu::noinline]] int wait_for_event() {
     const bool after_collective = !stream_->ops.empty() && !stream_->ops.back().ties().flights.empty();
     const bool is_unknown = !recorder_.events.contains(at_[1]);
     const int status = pass((after_collective || is_unknown) && stream_->unmarked > 0);
@@ -293,7 +293,7 @@ class Submission {
   }
 
   // The function may run before its launch returns, so the op is entered first.
-  int call_on_host() {
+  [[gnu::noinline]] int call_on_host() {
     if (!at_[1]) return pass(false);
     if (stream_->unmarked > 0 && is_due(recorder_, *stream_)) {
       const Point before{stream_, stream_->submitted};
@@ -318,57 +318,60 @@ class Submission {
     return status;
   }
 
-  Op describe() {
-    Op op{.kind = is_kernel() ? Op::Kind::kernel : role_ == Role::launch_graph ? Op::Kind::graph : Op::Kind::value};
-    if (op.kind == Op::Kind::kernel) {
-      op.label = kernel_label();
-      if (Flights flights = take_collectives(); !flights.empty()) op.tie().flights = std::move(flights);
-    } else if (op.kind == Op::Kind::value) {
-      op.label = recorder_.label(recorder_.intern("cuStreamWaitValue"), place_);
-    } else {
-      op.label = recorder_.label(recorder_.intern("CUDA graph"), place_);
-      if (const auto known = recorder_.graphs.find(at_[0]); known != recorder_.graphs.end() && known->second) {
-        op.tie().graph = known->second;
-        for (const Collective& each : known->second->collectives)
-          op.tie().flights.push_back(start_flight(recorder_, each));
-      }
+  [[gnu::noinline]] Op graph_or_value() {
+    if (role_ != Role::launch_graph) {
+      return {.kind = Op::Kind::value, .label = recorder_.label(recorder_.intern("cuStreamWaitValue"), place_)};
+    }
+    Op op{.kind = Op::Kind::graph, .label = recorder_.label(recorder_.intern("CUDA graph"), place_)};
+    if (const auto known = recorder_.graphs.find(at_[0]); known != recorder_.graphs.end() && known->second) {
+      op.tie().graph = known->second;
+      for (const Collective& each : known->second->collectives)
+        op.tie().flights.push_back(start_flight(recorder_, each));
     }
     return op;
   }
 
   int launch() {
-    Op op = describe();
-    const bool stands_alone = op.kind == Op::Kind::value || !op.ties().flights.empty() || recorder_.launches_block ||
-                              op.label->takes_marker(recorder_.tick);
-    const bool overdue = stream_->unmarked >= kLongestStride || !op.ties().flights.empty();
+    Op op = is_kernel() ? Op{.kind = Op::Kind::kernel, .label = kernel_label()} : graph_or_value();
+    if (is_kernel() && !recorder_.communicators.empty()) {
+      if (Flights flights = take_collectives(); !flights.empty()) op.tie().flights = std::move(flights);
+    }
+    const bool has_flights = op.own_ties && !op.own_ties->flights.empty();
+    const bool stands_alone =
+        op.kind == Op::Kind::value || has_flights || recorder_.launches_block || op.label->takes_marker(recorder_.tick);
+    const bool overdue = stream_->unmarked >= kLongestStride || has_flights;
     const bool with_marker =
         config_ && config_->may_start_early() ? overdue : stands_alone || is_due(recorder_, *stream_);
-    auto enter = [&] {
-      op.marked = marked_;
-      recorder_.append(stream_, std::move(op));
-      ++stream_->unmarked;
-      stream_->wants_marker |= stands_alone;
-      thread_.count_progress();
-    };
-
-    if (recorder_.launches_block) {
-      marked_ = mark(recorder_, *stream_, lock_);
-      enter();
-      const Point own{stream_, stream_->submitted};
-      const int status = in_.pass_blocking(lock_, "a blocking launch", place_, {&own, 1}, Blocks::likely);
-      if (status != 0) stream_->finish(own.count);
-      return status;
-    }
-    int status;
-    if (is_first_launch_) {  // It may load its module, which waits for every stream.
-      const std::vector<Point> all = busy_points(recorder_, context_);
-      const BlockingCall blocking(recorder_, "module load", place_, all, Blocks::as_call);
-      status = pass(with_marker);
-    } else {
-      status = pass(with_marker);
-    }
-    if (status == 0) enter();
+    if (recorder_.launches_block) return launch_blocking(std::move(op));
+    const int status = is_first_launch_                        ? pass_loading(with_marker)
+                       : !is_kernel() || may_find_queue_full() ? pass(with_marker)
+                                                               : pass_at_once(with_marker);
+    if (status == 0) enter(std::move(op), stands_alone);
     return status;
+  }
+
+  [[gnu::always_inline]] void enter(Op&& op, bool stands_alone) {
+    op.marked = marked_;
+    recorder_.append(stream_, std::move(op));
+    ++stream_->unmarked;
+    stream_->wants_marker |= stands_alone;
+    thread_.count_progress();
+  }
+
+  [[gnu::cold]] int launch_blocking(Op op) {
+    marked_ = mark(recorder_, *stream_, lock_);
+    enter(std::move(op), true);
+    const Point own{stream_, stream_->submitted};
+    const int status = in_.pass_blocking(lock_, "a blocking launch", place_, {&own, 1}, Blocks::likely);
+    if (status != 0) stream_->finish(own.count);
+    return status;
+  }
+
+  // A first launch may load its module, which waits for every stream.
+  [[gnu::cold]] int pass_loading(bool with_marker) {
+    const std::vector<Point> all = busy_points(recorder_, context_);
+    const BlockingCall blocking(recorder_, "module load", place_, all, Blocks::as_call);
+    return pass(with_marker);
   }
 
   const Intercepted& in_;
