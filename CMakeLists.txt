@@ -59,7 +59,7 @@ foreach(target recorder hangsafe_recorder hangsafe_front)
   target_compile_options(${target} PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
 endforeach()
 
-# NO_EXTRAS keeps the symbols, which name the frames of native stacks in reports.
+# NO_EXTRAS keeps the symbols for profilers. Installing strips them, unless `-C install.strip=false` is given to pip.
 pybind11_add_module(_native NO_EXTRAS ${core} ${bindings} ${agent})
 target_include_directories(_native PRIVATE csrc)
 target_compile_options(_native PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
