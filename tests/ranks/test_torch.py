@@ -88,6 +88,7 @@ def test_an_operator_that_is_not_known_is_said_to_be_missed(tmp_path):
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         dist.all_reduce(values := torch.ones(1)), dist.all_reduce(values)
         print(values.item())
+        dist.destroy_process_group()  # or gloo's thread may want the GIL during the exit, which aborts
     """
     with Job(tmp_path, source, watch=[], env={"GLOO_SOCKET_IFNAME": "lo"}) as job:
         assert (job.wait(), job.stdout) == (0, "1.0\n"), job.stderr
