@@ -70,3 +70,21 @@ def test_a_timeout_that_expires_is_no_answer(spacing):
 @pytest.mark.parametrize(("seconds", "verdict"), [(48, "slow"), (90, "stalled")])
 def test_only_a_short_sleep_of_a_librarys_thread_is_waited_out(seconds, verdict):
     assert set(verdicts_beside(seconds, "sleep")) == {verdict}
+
+
+def test_a_thread_that_may_end_a_child_counts_while_only_the_sample_has_it(judged):
+    def edit(looks):
+        """As when it ends between a look's sample and the reading of the journal."""
+        for recording in (each for look in looks if look["clock"] > 3 for each in look["recordings"]):
+            recording["nodes"] = [node for node in recording["nodes"] if node["name"] != "ender"]
+
+    source = """
+        import multiprocessing, subprocess, threading
+        context = multiprocessing.get_context("fork")
+        with (lock := context.Lock()):
+            child = context.Process(target=lock.acquire)
+            child.start()
+            threading.Thread(target=lambda: (subprocess.run(["sleep", "4"]), child.terminate()), name="ender").start()
+            child.join()
+    """
+    judged(source, edit=edit).assert_left_alone()

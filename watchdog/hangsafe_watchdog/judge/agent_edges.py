@@ -70,7 +70,8 @@ def follow(scene: Scene, node: Node, waiter: Node | None) -> None:
     elif role == marks.PID:
         # Another thread of its parent may terminate it, and may be waiting for any other child until then.
         family = scene.below(node.pid)
-        others = (each for each in scene.job.threads(family[:1]) if each.node not in (None, waiter))
+        # One that has ended since the last sample has no node, and its end has yet to count as progress.
+        others = (each for each in scene.job.threads(family[:1]) if each.is_python and each.node is not waiter)
         has_company = any(each.state != "housekeeper" for each in others)
         scene.open_to(node, [*scene.below(int(text)), *(family if has_company else family[:1])])
     elif role == marks.WORKERS or node.kind == "executor":
