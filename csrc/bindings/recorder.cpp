@@ -6,6 +6,7 @@
 
 #include "bindings/raw_frames.h"
 #include "bindings/recording.h"
+#include "recorder/brief_mutex.h"
 #include "recorder/host.h"
 
 namespace hangsafe::bindings {
@@ -83,7 +84,7 @@ class CallPlaces {
     return place = &places_.try_emplace({found.file, found.line}, found).first->second;
   }
 
-  std::mutex mutex_;
+  recorder::BriefMutex mutex_;
   bool closed_ = false;
   std::unordered_map<PyCodeObject*, Known> codes_;
   std::array<std::pair<PyCodeObject*, Known*>, 512> recent_{};  // In front of `codes_`.

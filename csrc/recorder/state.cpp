@@ -44,7 +44,7 @@ Recorder* Recorder::start() {
   static std::atomic<pid_t> started_in{0};
   if (!attached.load() || (started_in && started_in != ::getpid())) return nullptr;
   journal::Journal* journal = host::journal();
-  const Lock lock(starting);
+  const std::lock_guard lock(starting);
   if (!journal || started_in) return if_started();
   started_in = ::getpid();
   try {

@@ -18,12 +18,13 @@
 #include <utility>
 
 #include "journal/wait.h"
+#include "recorder/brief_mutex.h"
 #include "recorder/driver.h"
 #include "recorder/host.h"
 
 namespace hangsafe::recorder {
 
-using Lock = std::unique_lock<std::mutex>;
+using Lock = std::unique_lock<BriefMutex>;
 
 inline constexpr int64_t kTickNs = 37'000'000;  // Odd, so that samples do not keep step with a job's rhythm.
 inline constexpr int kMostCredit = 4096;        // In markers.
@@ -261,7 +262,7 @@ struct Recorder {
   // Made at the start, because making one can throw, which no call of the job's may.
   const journal::Kind driver_kind = journal::intern_kind("driver"), sync_kind = journal::intern_kind("gpu-sync"),
                       collective_kind = journal::intern_kind("collective");
-  std::mutex mutex;
+  BriefMutex mutex;
 
   uint64_t tick = 1;
   int credit = kMostCredit;
@@ -298,7 +299,7 @@ struct Recorder {
   // No stream or context may end, and no capture begin, while the driver is being asked about it.
   const Stream* asking_about = nullptr;
   int holding_questions = 0;
-  std::condition_variable answered;
+  std::condition_variable_any answered;
   bool exiting = false;
 };
 

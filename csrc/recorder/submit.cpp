@@ -9,8 +9,8 @@
 namespace hangsafe::recorder {
 namespace {
 
-constexpr int kLongestStride = 32;
-constexpr uint32_t kSurelyFits = 96;  // A stream's queue holds about a thousand calls.
+constexpr int kLongestStride = 64;
+constexpr uint32_t kSurelyFits = 160;  // A stream's queue holds about a thousand calls.
 constexpr size_t kSlots = 4096;
 
 struct LaunchConfig {  // CUlaunchConfig
@@ -336,7 +336,7 @@ class Submission {
     if (is_kernel() && !recorder_.communicators.empty()) {
       if (Flights flights = take_collectives(); !flights.empty()) op.tie().flights = std::move(flights);
     }
-    const bool has_flights = op.own_ties && !op.own_ties->flights.empty();
+    const bool has_flights = !op.ties().flights.empty();
     const bool stands_alone =
         op.kind == Op::Kind::value || has_flights || recorder_.launches_block || op.label->takes_marker(recorder_.tick);
     const bool overdue = stream_->unmarked >= kLongestStride || has_flights;
