@@ -11,11 +11,13 @@ import re
 import sys
 from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import cupy
 
 import hangsafe as hs
 from hangsafe import nn, optim
+from hangsafe._device import backends
 from hangsafe._device.cuda import attention, compiler, cudnn_plans, kernel, memory
 from hangsafe.nn import functional as F
 
@@ -62,6 +64,21 @@ def convolve_pointwise(depth: int, filters: int, size: int) -> None:
     F.batch_norm(F.conv2d(x, weight), None, None, training=True).sum().item()
 
 
+def train_bottlenecks(width: int, size: int) -> None:
+    def conv_norm(inputs: int, outputs: int) -> Any:
+        return nn.Sequential(nn.Conv2d(inputs, outputs, 1, bias=False), nn.BatchNorm2d(outputs)).cuda()
+
+    skip, first, widen = (conv_norm(width, 4 * width) for _ in range(3))
+    narrow, images = conv_norm(4 * width, width), hs.randn(1, width, size, size, device="cuda")
+
+    def step() -> None:
+        with hs.autocast("cuda", dtype=hs.float16):
+            x = F.relu(first(images) + skip(images))
+            F.relu(widen(F.relu(narrow(x))) + x).float().square().mean().backward()
+
+    hs.capture(step)()
+
+
 def convolve_depthwise(channels: int, size: int, stride: int) -> None:
     layer = nn.Conv2d(channels, channels, size, stride, size // 2, groups=channels).to("cuda", hs.bfloat16)
     layer(hs.randn(5, channels, 13, 18, device="cuda").bfloat16().requires_grad_()).sum().backward()
@@ -90,8 +107,10 @@ def main() -> int:
     train(64, (43, 27), hs.float16, optim.SGD)
     train(19, (21, 23), hs.float32, optim.AdamW)
     train(5, (21, 23), hs.float64, optim.SGD)
-    convolve_pointwise(64, 192, 231)
-    convolve_pointwise(128, 512, 199)
+    with mock.patch.object(backends.get("cuda").gpu, "multiprocessors", 2):  # so that small images count as large
+        convolve_pointwise(64, 192, 47)
+        train_bottlenecks(64, 47)
+        train_bottlenecks(128, 29)
     convolve_depthwise(100, 3, 2)
     convolve_depthwise(44, 5, 1)
     train_fused()

@@ -27,7 +27,7 @@ class CallPlaces {
   const recorder::Place* current() {
     const std::lock_guard lock(mutex_);
     PyThreadState* state = closed_ ? nullptr : PyGILState_GetThisThreadState();
-    if (codes_.size() >= kMostPlacesOfCalls) {
+    if (codes_.size() >= kMostPlacesOfCalls) [[unlikely]] {
       recent_ = {};
       codes_.clear();
     }
@@ -63,25 +63,37 @@ class CallPlaces {
     std::vector<const recorder::Place*> places;  // By instruction.
   };
 
+  static Identity identity_of(PyCodeObject* code) {
+    return {code->co_filename, code->co_name, code->co_linetable, code->co_firstlineno};
+  }
+
   Known& known(PyCodeObject* code) {
     auto& recent = recent_[(reinterpret_cast<uintptr_t>(code) >> 4) % recent_.size()];
-    if (recent.first != code) recent = {code, &codes_[code]};
-    const Identity identity{code->co_filename, code->co_name, code->co_linetable, code->co_firstlineno};
-    if (recent.second->identity != identity) {
-      const std::string file = text_without_gil(code->co_filename);
-      *recent.second = {identity, owner_of(file), starts_child(file, text_without_gil(code->co_name))};
-    }
+    if (recent.first != code || recent.second->identity != identity_of(code)) recent = {code, &look_up(code)};
     return *recent.second;
+  }
+
+  [[gnu::cold, gnu::noinline]] Known& look_up(PyCodeObject* code) {
+    Known& known = codes_[code];
+    if (known.identity != identity_of(code)) {
+      const std::string file = text_without_gil(code->co_filename);
+      known = {identity_of(code), owner_of(file), starts_child(file, text_without_gil(code->co_name))};
+    }
+    return known;
   }
 
   const recorder::Place* place_at(Known& code, const Position& position) {
     const size_t instruction = std::max(position.offset, 0) / 2;
+    if (instruction >= code.places.size() || !code.places[instruction]) add_place(code, position, instruction);
+    return code.places[instruction];
+  }
+
+  [[gnu::cold, gnu::noinline]] void add_place(Known& code, const Position& position, size_t instruction) {
     if (instruction >= code.places.size()) code.places.resize(instruction + 1);
-    const recorder::Place*& place = code.places[instruction];
-    if (place || places_.size() >= kMostPlacesOfCalls) return place;
+    if (places_.size() >= kMostPlacesOfCalls) return;
     const recorder::Place found{text_without_gil(position.code->co_filename), text_without_gil(position.code->co_name),
                                 static_cast<uint32_t>(std::max(position.line(), 0))};
-    return place = &places_.try_emplace({found.file, found.line}, found).first->second;
+    code.places[instruction] = &places_.try_emplace({found.file, found.line}, found).first->second;
   }
 
   recorder::BriefMutex mutex_;
@@ -128,7 +140,7 @@ void on_start() {
   if (Py_IsInitialized()) Py_AddPendingCall(bindings::start_watchdog, nullptr);
 }
 
-const Place* place() {
+[[gnu::hot, gnu::flatten]] const Place* place() {
   return bindings::call_places ? bindings::call_places->current() : nullptr;
 }
 

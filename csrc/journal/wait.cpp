@@ -31,7 +31,7 @@ void ring(Record& record) {
   ::syscall(SYS_futex, &record.bell, FUTEX_WAKE_PRIVATE, INT_MAX);
 }
 
-Thread* Thread::current_if_known() {
+[[gnu::hot]] Thread* Thread::current_if_known() {
   Thread* thread = this_thread;
   return thread && thread->entry_.is_open_in(Journal::current()) ? thread : nullptr;
 }

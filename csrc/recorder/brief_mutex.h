@@ -1,5 +1,5 @@
-// A mutex that is only ever held briefly. Every launch takes three, and std::mutex's calls and second atomic instruction
-// are a third of what recording it costs.
+// A mutex that is only ever held briefly. Every launch takes three, and std::mutex's calls and second atomic
+// instruction are a third of what recording it costs.
 #pragma once
 
 #include <sched.h>

@@ -212,7 +212,7 @@ std::vector<Point> busy_points(const Recorder& recorder, Word context) {
   return points;
 }
 
-int intercept(const Call& call, Function real, Arguments& arguments) {
+[[gnu::hot]] int intercept(const Call& call, Function real, Arguments& arguments) {
   Recorder* recorder = Recorder::get();
   if (!recorder || (call.role == Role::launch_ex && !arguments.at[0])) return arguments.pass_to(real);
   const Intercepted in{*recorder, call, real, arguments};

@@ -225,6 +225,10 @@ std::shared_ptr<Flight> start_flight(Recorder& recorder, const Collective& call)
   return flight;
 }
 
+bool is_launching_collectives() {
+  return nccl_thread.launching;
+}
+
 Flights take_collectives() {
   return nccl_thread.launching ? std::exchange(nccl_thread.launching->unlaunched, {}) : Flights{};
 }

@@ -74,7 +74,8 @@ Label* Recorder::label(const std::string* name, const Place* place) {
 
 std::shared_ptr<Context>& Recorder::context(Word handle) {
   std::shared_ptr<Context>& context = contexts[handle];
-  if (!context) context = std::make_shared<Context>(Context{handle});
+  if (!context) [[unlikely]]
+    context = std::make_shared<Context>(Context{handle});
   return context;
 }
 
@@ -99,8 +100,9 @@ void Recorder::append(const std::shared_ptr<Stream>& stream, Op&& op) {
   if (!stream->is_busy()) stream->moved_tick = tick;
   stream->ops.push_back(std::move(op));
   ++stream->submitted;
-  if (!std::exchange(stream->is_listed, true)) busy.push_back(stream);
-  if (stream->is_blocking && !std::exchange(stream->is_ahead_of_legacy, true)) {
+  if (!std::exchange(stream->is_listed, true)) [[unlikely]]
+    busy.push_back(stream);
+  if (stream->is_blocking && !std::exchange(stream->is_ahead_of_legacy, true)) [[unlikely]] {
     stream->context->ahead_of_legacy.push_back(stream);
   }
 }

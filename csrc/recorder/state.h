@@ -242,8 +242,8 @@ struct Recorder {
   [[gnu::noinline]] Label* label(const std::string* name, const Place* place);
 
   std::shared_ptr<Context>& context(Word handle);
-  [[gnu::cold]] std::shared_ptr<Stream> new_stream(const std::shared_ptr<Context>& context, Word handle,
-                                                   bool is_blocking);
+  [[gnu::cold, gnu::noinline]] std::shared_ptr<Stream> new_stream(const std::shared_ptr<Context>& context, Word handle,
+                                                                  bool is_blocking);
   std::shared_ptr<Stream> stream(Word context, Word handle);  // Null unless it is recorded.
   void append(const std::shared_ptr<Stream>& stream, Op&& op);
   void forget(const Context& context);
@@ -348,6 +348,7 @@ bool show_flight(Records& records, const Flight& flight);
 
 // The collectives that the kernel which this thread is launching carries, if it is NCCL's.
 Flights take_collectives();
+bool is_launching_collectives();
 void capture_collectives(Graph& graph);
 std::shared_ptr<Flight> start_flight(Recorder& recorder, const Collective& call);
 extern const NcclProfiler nccl_profiler;

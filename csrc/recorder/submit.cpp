@@ -33,7 +33,7 @@ struct LaunchConfig {  // CUlaunchConfig
 };
 
 // A context's first launch finds nothing running, so this cannot block behind a kernel.
-[[gnu::cold]] void set_up_markers(Recorder& recorder, Context& context, Lock& lock) {
+[[gnu::cold, gnu::noinline]] void set_up_markers(Recorder& recorder, Context& context, Lock& lock) {
   context.markers = Context::Markers::unusable;
   lock.unlock();
   const size_t bytes = kSlots * sizeof(uint32_t);
@@ -109,12 +109,13 @@ bool is_due(Recorder& recorder, const Stream& stream) {
 // The legacy stream and the blocking streams wait for each other's earlier work.
 void take_turns(Recorder& recorder, const std::shared_ptr<Stream>& stream) {
   Context& context = *stream->context;
-  if (stream->handle == kLegacyStream) {
+  if (stream->handle == kLegacyStream && !context.ahead_of_legacy.empty()) [[unlikely]] {
     for (const auto& other : std::exchange(context.ahead_of_legacy, {})) {
       other->is_ahead_of_legacy = false;
       follow(recorder, stream, {other, other->submitted});
     }
-  } else if (stream->is_blocking && context.legacy && context.legacy->submitted > stream->legacy_followed) {
+  } else if (stream->is_blocking && context.legacy && context.legacy->submitted > stream->legacy_followed)
+      [[unlikely]] {
     stream->legacy_followed = context.legacy->submitted;
     follow(recorder, stream, {context.legacy, stream->legacy_followed});
   }
@@ -173,7 +174,7 @@ class Submission {
     // A thread with no Python, such as the one that runs a backward pass, works for the last one that had.
     place_ = place_ ? place_ : stream_->last_place;
     if (std::exchange(stream_->last_place, place_) != place_ && stream_->unmarked > 0) ++stream_->lines_left;
-    if (!recorder_.captures.empty()) {
+    if (!recorder_.captures.empty()) [[unlikely]] {
       lock_.unlock();
       const uint64_t capture = recorder_.driver.capture_of(handle_);
       lock_.lock();
@@ -182,6 +183,8 @@ class Submission {
     take_turns(recorder_, stream_);
     stream_->launcher = thread_.id();
     ++stream_->calls_since_word;
+    if (is_kernel()) [[likely]]
+      return launch();
     switch (role_) {
       case Role::copy:
         return copy();
@@ -193,21 +196,21 @@ class Submission {
       case Role::stream_callback:
         return call_on_host();
       default:
-        return launch();
+        return launch_other();
     }
   }
 
  private:
   bool is_kernel() const { return role_ == Role::launch || role_ == Role::launch_ex; }
 
-  [[gnu::cold]] int pass_unrecorded() {
+  [[gnu::cold, gnu::noinline]] int pass_unrecorded() {
     if (role_ == Role::record_event) recorder_.events.erase(at_[0]);
     for (const auto& flight : is_kernel() ? take_collectives() : Flights{}) flight->finished = true;
     lock_.unlock();
     return in_.pass();
   }
 
-  [[gnu::cold]] int pass_captured(uint64_t capture) {
+  [[gnu::cold, gnu::noinline]] int pass_captured(uint64_t capture) {
     if (role_ == Role::record_event) recorder_.events.erase(at_[0]);
     if (is_kernel()) {
       Label* label = kernel_label();
@@ -228,7 +231,7 @@ class Submission {
     return recent.label;
   }
 
-  [[gnu::cold]] const std::string* name_of(Word kernel) {
+  [[gnu::cold, gnu::noinline]] const std::string* name_of(Word kernel) {
     if (const auto known = recorder_.kernels.find({kernel, context_}); known != recorder_.kernels.end()) {
       return known->second;
     }
@@ -255,7 +258,7 @@ class Submission {
     return pass_at_once(with_marker);
   }
 
-  [[gnu::always_inline]] int pass_at_once(bool with_marker) {
+  int pass_at_once(bool with_marker) {
     marked_ = with_marker && mark(recorder_, *stream_, lock_);
     lock_.unlock();
     const int status = in_.pass();
@@ -318,7 +321,7 @@ class Submission {
     return status;
   }
 
-  [[gnu::noinline]] Op graph_or_value() {
+  Op graph_or_value() {
     if (role_ != Role::launch_graph) {
       return {.kind = Op::Kind::value, .label = recorder_.label(recorder_.intern("cuStreamWaitValue"), place_)};
     }
@@ -331,12 +334,19 @@ class Submission {
     return op;
   }
 
+  [[gnu::noinline]] void tie_collectives(Op& op) { op.tie().flights = take_collectives(); }
+
   int launch() {
-    Op op = is_kernel() ? Op{.kind = Op::Kind::kernel, .label = kernel_label()} : graph_or_value();
-    if (is_kernel() && !recorder_.communicators.empty()) {
-      if (Flights flights = take_collectives(); !flights.empty()) op.tie().flights = std::move(flights);
-    }
-    const bool has_flights = !op.ties().flights.empty();
+    Op op{.kind = Op::Kind::kernel, .label = kernel_label()};
+    if (!recorder_.communicators.empty() && is_launching_collectives()) [[unlikely]]
+      tie_collectives(op);
+    return launch(std::move(op));
+  }
+
+  [[gnu::noinline]] int launch_other() { return launch(graph_or_value()); }
+
+  int launch(Op&& op) {
+    const bool has_flights = op.own_ties && !op.ties().flights.empty();
     const bool stands_alone =
         op.kind == Op::Kind::value || has_flights || recorder_.launches_block || op.label->takes_marker(recorder_.tick);
     const bool overdue = stream_->unmarked >= kLongestStride || has_flights;
@@ -350,7 +360,7 @@ class Submission {
     return status;
   }
 
-  [[gnu::always_inline]] void enter(Op&& op, bool stands_alone) {
+  void enter(Op&& op, bool stands_alone) {
     op.marked = marked_;
     recorder_.append(stream_, std::move(op));
     ++stream_->unmarked;
@@ -358,7 +368,7 @@ class Submission {
     thread_.count_progress();
   }
 
-  [[gnu::cold]] int launch_blocking(Op op) {
+  [[gnu::cold, gnu::noinline]] int launch_blocking(Op op) {
     marked_ = mark(recorder_, *stream_, lock_);
     enter(std::move(op), true);
     const Point own{stream_, stream_->submitted};
@@ -368,7 +378,7 @@ class Submission {
   }
 
   // A first launch may load its module, which waits for every stream.
-  [[gnu::cold]] int pass_loading(bool with_marker) {
+  [[gnu::cold, gnu::noinline]] int pass_loading(bool with_marker) {
     const std::vector<Point> all = busy_points(recorder_, context_);
     const BlockingCall blocking(recorder_, "module load", place_, all, Blocks::as_call);
     return pass(with_marker);
@@ -391,7 +401,7 @@ class Submission {
 
 }  // namespace
 
-int submit(const Intercepted& intercepted) {
+[[gnu::hot, gnu::flatten]] int submit(const Intercepted& intercepted) {
   return Submission(intercepted).run();
 }
 

@@ -264,6 +264,27 @@ def test_batch_norm_with_any_activation(training):
     train_both(model, lambda model, x: model(x).float().sin().sum(), images, dtype=hs.float16, tolerance=1e-2)
 
 
+@pytest.mark.parametrize(
+    ("options", "is_one_kernel"),
+    [
+        ({"scale_factor": 2}, True),
+        ({"scale_factor": (3, 1), "mode": "nearest-exact"}, True),
+        ({"scale_factor": 2, "mode": "bilinear"}, False),
+        ({"size": (7, 6)}, False),
+    ],
+)
+def test_repeated_pixels_join_a_concatenation(options, is_one_kernel, groups):
+    def function(small, skip):
+        return hs.cat([skip, F.interpolate(small, **options)], 1)
+
+    small = randn(2, 16, 5, 3).contiguous(memory_format=hs.channels_last)
+    skip = F.interpolate(small, **options)[:, :8].tanh().contiguous(memory_format=hs.channels_last)
+    check(function, small, skip)
+    groups.clear()
+    hs.capture(function)(small, skip)
+    assert any(x.storage is small._array.storage for x in groups[0].inputs) == is_one_kernel
+
+
 @pytest.mark.parametrize("dtype", [hs.float16, hs.float32])
 def test_cross_entropy_on_long_rows(dtype):
     logits, target = randn(5, 9001, dtype=dtype) * 4, hs.tensor([3, -100, 9000, 0, 8197]).cuda()

@@ -7,15 +7,17 @@ from pathlib import Path
 
 import pytest
 
-SOME_GENERATED = "layer or pairs or thread or marked or outlives or garbage"  # each new kernel takes a compile
+# Each new kernel takes a compile, so of these files only some tests are run.
+SOME = {
+    "cuda/test_generated.py": "layer or pairs or thread or marked or outlives or garbage",
+    "cuda/test_pointwise.py": "widths0 or optimizer",
+}
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize(
-    "file", ["cuda/test_capture.py", "cuda/test_streams.py", "cuda/test_generated.py", "dist/test_nccl.py"]
-)
+@pytest.mark.parametrize("file", ["cuda/test_capture.py", "cuda/test_streams.py", "dist/test_nccl.py", *SOME])
 def test_on_the_simulator(file):
-    options = ["-k", SOME_GENERATED] if "generated" in file else []
+    options = ["-k", SOME.get(file, "")]
     options += ["-q", "-p", "tests.cuda.simulator", "-p", "no:cacheprovider", "-m", "not hardware"]
     command = [sys.executable, "-m", "pytest", *options, f"tests/{file}"]
     env = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}

@@ -25,8 +25,24 @@ class Moments(NamedTuple):
         return not x.storage.exported and self[1:] == (x.shape, x.strides, x.storage.version)
 
 
+class FilterShares(NamedTuple):
+    """Parts of a 1 x 1 filter's gradient, left by the kernel that made the gradient of its convolution."""
+
+    shares: CudaArray
+    image: CudaArray
+    versions: tuple[int, int]  # of that gradient and of the image
+
+    def describe(self, grad: CudaArray, x: CudaArray) -> bool:
+        """Both are channels-last."""
+        is_image = (x.storage, x.pointer, x.shape) == (self.image.storage, self.image.pointer, self.image.shape)
+        is_whole = grad.shape == (x.shape[0], self.shares.shape[1], *x.shape[2:])
+        is_unchanged = self.versions == (grad.storage.version, x.storage.version) and not grad.storage.exported
+        return is_image and is_whole and is_unchanged
+
+
 class CudaStorage(Storage):
     moments: Moments | None = None
+    filter_shares: FilterShares | None = None
     readers: frozenset[Stream] = frozenset()  # the other streams that have read it since it was written
     rounded: Rounded | None = None
     exported = False  # another library may write it without our knowing

@@ -8,8 +8,8 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hangsafe._device import compute, dtypes
-from hangsafe._device.cuda import elementwise
-from hangsafe._device.cuda.array import CudaArray
+from hangsafe._device.cuda import elementwise, pointwise_conv, pointwise_norm
+from hangsafe._device.cuda.array import CudaArray, FilterShares
 from hangsafe._device.cuda.elementwise import arranged, as_image, new_image
 from hangsafe._device.cuda.kernel import THREADS, Kernel, blocks_for, kernel
 from hangsafe._device.cuda.stream import SCRATCH_WORDS, Queue
@@ -62,8 +62,8 @@ def _plan(name: str, shape: Shape, dtype: DType, multiprocessors: int, *flags: o
     return _Plan(launch, (columns, blocks_for(slabs, rounds)), rows, channels, lanes)
 
 
-def _scratch(queue: Queue, plan: _Plan) -> CudaArray | int:
-    words = plan.grid[0] + 2 * plan.channels
+def _scratch(queue: Queue, grid: tuple[int, int], channels: int) -> CudaArray | int:
+    words = grid[0] + 2 * channels
     if words <= SCRATCH_WORDS:
         return queue.outside.scratch
     return elementwise.copy(queue, 0, queue.empty((words,), dtypes.float64))
@@ -71,6 +71,14 @@ def _scratch(queue: Queue, plan: _Plan) -> CudaArray | int:
 
 def _vector(queue: Queue, values: CudaArray | None, dtype: DType) -> CudaArray | None:
     return None if values is None else arranged(queue, values, (1,), dtype)
+
+
+def _moments(queue: Queue, x: CudaArray) -> CudaArray | None:
+    deferring = queue.backend.deferring()
+    if factors := deferring and deferring.factors_of(x):
+        return pointwise_conv.moments_of(queue, *factors)
+    left = x.storage.moments
+    return left.sums if left is not None and left.describe(x) else None
 
 
 def batch_norm_statistics(
@@ -102,12 +110,12 @@ def batch_norm_statistics(
             elementwise.apply(queue, "add", (batches, 1), batches.dtype, batches)
     plan = _plan("norm_statistics", x.shape, x.dtype, queue.gpu.multiprocessors)
     arrays, options = (weight, bias, means, variances, batches, statistics), (plan.rows, channels, momentum, eps)
-    moments = x.storage.moments
-    if moments is not None and moments.describe(x):
+    if moments := _moments(queue, x):
         launch = kernel(_FILE, "norm_from_moments", working)
-        launch(queue, "batch_norm", (channels // 4, 1), moments.sums, *arrays, moments.sums.shape[0], *options)
+        launch(queue, "batch_norm", (channels // 4, 1), moments, *arrays, moments.shape[0], *options)
     else:
-        plan.kernel(queue, "batch_norm", plan.grid, as_image(queue, x), *arrays, _scratch(queue, plan), *options)
+        scratch = _scratch(queue, plan.grid, channels)
+        plan.kernel(queue, "batch_norm", plan.grid, as_image(queue, x), *arrays, scratch, *options)
     for stored, updated in ((mean, means), (variance, variances)):
         if stored is not None and updated is not None and updated.storage is not stored.storage:
             elementwise.copy(queue, updated, stored)
@@ -127,8 +135,12 @@ def batch_norm_apply(
     out, mask = new_image(queue, x.shape, x.dtype), None
     if relu and need_mask:
         mask = queue.empty((rows, channels // elementwise.pack_width(channels, x.dtype)), dtypes.uint8)
-    added = (None, None) if skip is None else (as_image(queue, skip.values), skip.statistics)
-    launch(queue, "batch_norm", grid, as_image(queue, x), statistics, *added, out, mask, rows, channels, lanes)
+    added, added_statistics = skip or (None, None)
+    if fused := pointwise_norm.plan(queue, "norm_apply", (x, added), bool(added_statistics), relu):
+        fused(queue, "batch_norm", statistics, added_statistics, out, mask)
+    else:
+        arrays = as_image(queue, x), statistics, added and as_image(queue, added), added_statistics, out, mask
+        launch(queue, "batch_norm", grid, *arrays, rows, channels, lanes)
     return out, mask
 
 
@@ -141,15 +153,21 @@ def batch_norm_sums(
     need_output: bool,
 ) -> NormGradients:
     queue, deferring = backend.queue(), backend.deferring()
-    if deferring and mask is None and any(map(deferring.is_deferred, grads)):
+    if deferring and mask is None and any(deferring.is_deferred(g) and not deferring.factors_of(g) for g in grads):
         return _deferred_sums(backend, grads, x, statistics)
-    grad = as_image(queue, grads[0])
-    more = as_image(queue, grads[1]) if len(grads) > 1 else None
-    plan = _plan("norm_sums", x.shape, x.dtype, queue.gpu.multiprocessors, bool(more), bool(mask))
+    grad, more, channels = grads[0], grads[1] if len(grads) > 1 else None, x.shape[1]
+    fused = pointwise_norm.plan(queue, "norm_sums", (x, grad, more), bool(mask))
+    if not fused:
+        grad, more = as_image(queue, grad), more and as_image(queue, more)
     combined = new_image(queue, x.shape, x.dtype) if more or (mask and need_output) else None
-    weight, bias = queue.empty((plan.channels,), statistics.dtype), queue.empty((plan.channels,), statistics.dtype)
-    arrays = grad, more, mask, as_image(queue, x), statistics, combined, weight, bias, _scratch(queue, plan)
-    plan.kernel(queue, "batch_norm backward", plan.grid, *arrays, plan.rows, plan.channels)
+    weight, bias = queue.empty((channels,), statistics.dtype), queue.empty((channels,), statistics.dtype)
+    results = statistics, combined, weight, bias
+    if fused:
+        fused(queue, "batch_norm backward", mask, *results, _scratch(queue, fused.grid, channels))
+    else:
+        plan = _plan("norm_sums", x.shape, x.dtype, queue.gpu.multiprocessors, bool(more), bool(mask))
+        arrays = grad, more, mask, as_image(queue, x), *results, _scratch(queue, plan.grid, channels)
+        plan.kernel(queue, "batch_norm backward", plan.grid, *arrays, plan.rows, channels)
     return NormGradients(combined, None, weight, bias) if combined else NormGradients(grad, mask, weight, bias)
 
 
@@ -159,11 +177,19 @@ def batch_norm_input_gradient(
     queue, deferring = backend.queue(), backend.deferring()
     if deferring and sums.mask is None and deferring.is_deferred(sums.weight):
         return _deferred_input_gradient(backend, sums, x, statistics, count)
+    out, share = new_image(queue, x.shape, x.dtype), 1 / count if count else 0
+    totals = statistics, arranged(queue, sums.weight, (1,)), arranged(queue, sums.bias, (1,))
+    if fused := pointwise_norm.plan(queue, "norm_input_gradient", (x, sums.output), bool(sums.mask)):
+        image, shares = fused.images[0], None
+        if image and fused.learns:
+            shares = queue.empty((fused.grid[1], x.shape[1], image.shape[1]), dtypes.float32)
+        fused(queue, "batch_norm backward", sums.mask, *totals, out, shares, share)
+        if image and shares:
+            out.storage.filter_shares = FilterShares(shares, image, (out.storage.version, image.storage.version))
+        return out
     plan = _plan("norm_input_gradient", x.shape, x.dtype, queue.gpu.multiprocessors, bool(sums.mask))
-    out = new_image(queue, x.shape, x.dtype)
-    totals = arranged(queue, sums.weight, (1,)), arranged(queue, sums.bias, (1,))
-    arrays = as_image(queue, sums.output), sums.mask, as_image(queue, x), statistics, *totals, out
-    plan.kernel(queue, "batch_norm backward", plan.grid, *arrays, *plan[2:], 1 / count if count else 0)
+    arrays = as_image(queue, sums.output), sums.mask, as_image(queue, x), *totals, out
+    plan.kernel(queue, "batch_norm backward", plan.grid, *arrays, *plan[2:], share)
     return out
 
 

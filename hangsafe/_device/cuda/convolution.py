@@ -88,10 +88,7 @@ def conv2d(backend: CudaBackend, x: CudaArray, weight: CudaArray, conv: Convolut
     x, weight = as_image(queue, x), rounded.as_filter(queue, weight, x.dtype)
     if narrow := narrow_conv.plan_for(x.shape, weight.shape, conv, x.dtype, queue.gpu.architecture):
         return narrow_conv.forward(queue, narrow, x, weight)
-    gpu = queue.gpu
-    if pointwise := pointwise_conv.plan_for(
-        x.shape, weight.shape, conv, x.dtype, gpu.architecture, gpu.multiprocessors
-    ):
+    if pointwise := pointwise_conv.plan_for(x.shape, weight.shape, conv, x.dtype, queue.gpu):
         return pointwise_conv.forward(queue, pointwise, x, weight, shape)
     if depthwise_conv.covers(x.shape, weight.shape, conv, x.dtype):
         return depthwise_conv.forward(queue, x, weight, conv, shape)
@@ -110,6 +107,8 @@ def conv2d_input_gradient(
     grad, weight = as_image(queue, grad), rounded.as_filter(queue, weight, grad.dtype)
     if narrow := narrow_conv.plan_for(shape, weight.shape, conv, grad.dtype, queue.gpu.architecture):
         return narrow_conv.input_gradient(queue, narrow, grad, weight)
+    if put_off := pointwise_conv.input_gradient(queue, grad, weight, conv, shape):
+        return put_off
     if depthwise_conv.covers(shape, weight.shape, conv, grad.dtype):
         return depthwise_conv.input_gradient(queue, grad, weight, conv, shape)
     out = new_image(queue, shape, grad.dtype)
@@ -130,6 +129,8 @@ def conv2d_weight_gradient(
     _ = grad.pointer, x.pointer  # deferred ones are computed now, since the main lane may need them too
     with queue.branch() if is_small else contextlib.nullcontext():
         grad, x = as_image(queue, grad), as_image(queue, x)
+        if begun := pointwise_conv.weight_gradient(queue, grad, x, conv, shape, dtype):
+            return begun
         if narrow := narrow_conv.plan_for(x.shape, shape, conv, x.dtype, queue.gpu.architecture):
             return narrow_conv.weight_gradient(queue, narrow, grad, x, dtype)
         if depthwise_conv.covers(x.shape, shape, conv, x.dtype):

@@ -21,7 +21,7 @@ LaunchSize = tuple[int, int, int, int]  # the grid, a block's threads, and its b
 
 _NOT_READY, _ALREADY_REGISTERED = 600, 712
 _MULTIPROCESSORS, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 16, 75, 76  # CUdevice_attribute
-_CAN_WRITE_64_BITS = 122  # another
+_MOST_SHARED_BYTES, _CAN_WRITE_64_BITS = 97, 122  # others
 _MAX_DYNAMIC_SHARED = 8  # CUfunction_attribute
 _PORTABLE_AND_MAPPED = 3  # CU_MEMHOSTREGISTER_*
 _RELAXED = 2  # CUstreamCaptureMode: other threads, and our allocator, may go on calling CUDA
@@ -91,6 +91,7 @@ class Gpu:
         call("cuCtxGetCurrent", byref(self._context))
         self._writes_64_bits = self._attribute(_CAN_WRITE_64_BITS)
         self.multiprocessors = self._attribute(_MULTIPROCESSORS)
+        self.shared_bytes = self._attribute(_MOST_SHARED_BYTES)  # for one block
         self.architecture = 10 * self._attribute(_CAPABILITY_MAJOR) + self._attribute(_CAPABILITY_MINOR)
         name = ctypes.create_string_buffer(256)
         call("cuDeviceGetName", name, len(name), index)

@@ -109,7 +109,20 @@ def avg_pool2d_backward(backend: CudaBackend, grad: CudaArray, window: Window, s
     return _resample(backend, "avg_pool2d backward", grad, shape, pool_links, [(window, 0), (window, 1)])
 
 
+def _only_repeats(mode: Resize, scale: float, inputs: int, outputs: int) -> bool:
+    times, rest = divmod(outputs, inputs)
+    return not rest and [*resize_links(mode, scale, inputs, outputs)] == [(at, at // times, 1) for at in range(outputs)]
+
+
 def resize(backend: CudaBackend, x: CudaArray, mode: Resize, scales: tuple[float, float], shape: Shape) -> CudaArray:
+    deferring = backend.deferring()
+    if deferring and deferring.is_large(shape) and all(map(_only_repeats, [mode] * 2, scales, x.shape[2:], shape[2:])):
+        # That is a broadcast, which the next generated kernel can read in place.
+        (images, channels, height, width), (image, channel, row, pixel) = x.shape, x.strides
+        spread = images, height, shape[2] // height, width, shape[3] // width, channels
+        repeated = x.view(spread, (image, row, 0, pixel, 0, channel))
+        out = backend.map("copy", (repeated,), spread, x.dtype, backend.empty(spread, x.dtype))
+        return out.view(shape, channels_last(shape))
     return _resample(backend, "interpolate", x, shape, resize_links, [(mode, scale) for scale in scales])
 
 

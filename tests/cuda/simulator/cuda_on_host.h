@@ -9,12 +9,20 @@
 #define __shared__ static
 #define __launch_bounds__(...)
 
-#define MATH(name)                                                \
-  inline float name(float x) { return __builtin_##name##f(x); }   \
-  inline double name(double x) { return __builtin_##name(x); }
-#define MATH2(name)                                                           \
-  inline float name(float x, float y) { return __builtin_##name##f(x, y); }   \
-  inline double name(double x, double y) { return __builtin_##name(x, y); }
+#define MATH(name)                 \
+  inline float name(float x) {     \
+    return __builtin_##name##f(x); \
+  }                                \
+  inline double name(double x) {   \
+    return __builtin_##name(x);    \
+  }
+#define MATH2(name)                        \
+  inline float name(float x, float y) {    \
+    return __builtin_##name##f(x, y);      \
+  }                                        \
+  inline double name(double x, double y) { \
+    return __builtin_##name(x, y);         \
+  }
 
 namespace device {
 // clang-format off
@@ -37,21 +45,43 @@ struct Index {
 };
 static Index threadIdx, blockIdx, blockDim, gridDim;
 
-inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
-inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
-inline float half_to_float(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
-inline unsigned short float_to_half(float value) { return __builtin_bit_cast(unsigned short, _Float16(value)); }
+inline float __uint_as_float(unsigned bits) {
+  return __builtin_bit_cast(float, bits);
+}
+inline unsigned __float_as_uint(float value) {
+  return __builtin_bit_cast(unsigned, value);
+}
+inline float half_to_float(unsigned short bits) {
+  return __builtin_bit_cast(_Float16, bits);
+}
+inline unsigned short float_to_half(float value) {
+  return __builtin_bit_cast(unsigned short, _Float16(value));
+}
 inline unsigned short float_to_bfloat(float value) {
   unsigned bits = __float_as_uint(value);
   return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
-inline float round_to_bfloat(float value) { return __uint_as_float(unsigned(float_to_bfloat(value)) << 16); }
-inline float quick_exp(float x) { return exp(x); }
-inline float quick_reciprocal(float x) { return 1 / x; }
-inline float __fadd_rn(float a, float b) { return a + b; }
-inline float __fmul_rn(float a, float b) { return a * b; }
-inline double __dadd_rn(double a, double b) { return a + b; }
-inline double __dmul_rn(double a, double b) { return a * b; }
+inline float round_to_bfloat(float value) {
+  return __uint_as_float(unsigned(float_to_bfloat(value)) << 16);
+}
+inline float quick_exp(float x) {
+  return exp(x);
+}
+inline float quick_reciprocal(float x) {
+  return 1 / x;
+}
+inline float __fadd_rn(float a, float b) {
+  return a + b;
+}
+inline float __fmul_rn(float a, float b) {
+  return a * b;
+}
+inline double __dadd_rn(double a, double b) {
+  return a + b;
+}
+inline double __dmul_rn(double a, double b) {
+  return a * b;
+}
 inline void __threadfence() {}
 inline void take_turn() {}
 inline unsigned long long nanoseconds() {
@@ -64,7 +94,9 @@ T atomicAdd(T* to, T value) {
   *to += value;
   return old;
 }
-inline void atomicMax(long long* to, long long value) { *to = max(*to, value); }
+inline void atomicMax(long long* to, long long value) {
+  *to = max(*to, value);
+}
 inline unsigned atomicInc(unsigned* to, unsigned limit) {
   unsigned old = *to;
   *to = old >= limit ? 0 : old + 1;
@@ -91,15 +123,28 @@ T __shfl_xor_sync(unsigned, T value, int mask) {
 }
 
 inline void* dynamic_shared_memory() {
-  alignas(16) static char memory[100 << 10];
+  alignas(16) static char memory[163 << 10];
   return memory;
 }
 inline void copy_async(void* to, const void* from, bool real) {
   real ? __builtin_memcpy(to, from, 16) : __builtin_memset(to, 0, 16);
 }
-inline void wait_for_copies() { __syncthreads(); }
+inline void wait_for_copies() {
+  __syncthreads();
+}
+inline void end_group_of_copies() {}
+template <int LEFT>
+void wait_for_groups_of_copies() {
+  __syncthreads();
+}
 
-// The layouts of both are those in the PTX manual, under "Warp Level Matrix Multiply-Accumulate Instructions".
+template <bool BFLOAT>
+unsigned pair_of(float low, float high) {
+  auto round = BFLOAT ? float_to_bfloat : float_to_half;
+  return round(low) | unsigned(round(high)) << 16;
+}
+
+// The layouts of these are those in the PTX manual, under "Warp Level Matrix Multiply-Accumulate Instructions".
 template <bool TRANSPOSED>
 void load_matrices(unsigned (&to)[4], const void* row) {
   static const unsigned short* rows[MOST_THREADS];
@@ -112,6 +157,14 @@ void load_matrices(unsigned (&to)[4], const void* row) {
                        : matrix[group][pair] | matrix[group][pair + 1] << 16;
   }
   __syncthreads();
+}
+
+inline unsigned transposed(unsigned pair) {
+  static unsigned rows[MOST_THREADS];
+  rows[threadIdx.x] = pair;
+  unsigned all[4];
+  load_matrices<true>(all, rows + threadIdx.x / 32 * 32 + threadIdx.x % 8 * 4);
+  return all[0];
 }
 
 template <bool BFLOAT>

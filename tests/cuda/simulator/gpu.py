@@ -110,6 +110,7 @@ class Work:
 class SimulatedGpu:
     all_memory = []  # noqa: RUF012
     name, architecture, multiprocessors, is_only_gpu, out_of_memory = "simulator", 80, 2, False, MemoryError
+    shared_bytes = 163 << 10
     cupy = SimpleNamespace(cuda=SimpleNamespace(get_current_stream=lambda: None))
 
     def __init__(self, index):

@@ -15,18 +15,19 @@ SHIM = Path(__file__).with_name("cuda_on_host.h")
 CACHE = Path(tempfile.gettempdir(), f"hangsafe-simulated-kernels-{os.getuid()}")
 
 
-def with_headers(file):
-    """The shim stands in for the intrinsics."""
-    if file == "intrinsics.cuh":
+def with_headers(file, seen):
+    if file in seen:
         return ""
-    return re.sub(r'#include "(.+)"', lambda match: with_headers(match[1]), compiler.source(file))
+    seen.add(file)
+    return re.sub(r'#include "(.+)"', lambda match: with_headers(match[1], seen), compiler.source(file))
 
 
 @cache
 def build(file, instance):
+    """The shim stands in for the intrinsics."""
     source = f"""{SHIM.read_text()}
         namespace device {{
-        {with_headers(file)}
+        {with_headers(file, {"intrinsics.cuh"})}
         extern "C" void run(unsigned columns, unsigned rows, unsigned threads, const char* packed) {{
           run_grid([] {{ call(&{instance}); }}, columns, rows, threads, packed);
         }}

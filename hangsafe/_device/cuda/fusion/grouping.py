@@ -134,7 +134,8 @@ class Group:
             return self._reduce(value, access)
         if isinstance(value, Patchwork):
             return self._patch(value, access)
-        assert isinstance(value, Map)
+        if not isinstance(value, Map):
+            raise Misfit
         columns = self.space.dimensions(COLUMN)
         if value.op not in _CHEAP and access.strides[columns[-1]] and self._repeats(access):
             raise Misfit

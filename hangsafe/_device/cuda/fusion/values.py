@@ -8,19 +8,22 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from hangsafe._device import layout
 from hangsafe._device.cuda.array import CudaArray, CudaStorage
 from hangsafe._device.cuda.elementwise import collapse
+from hangsafe._device.cuda.stream import Queue
 from hangsafe._device.dtypes import DType
 from hangsafe._device.interface import Scalar
 from hangsafe._device.layout import Shape
 
 if TYPE_CHECKING:
     from hangsafe._device.cuda.fusion.deferring import Deferring
+
+Convolve = Callable[[Queue, CudaArray, CudaArray], CudaArray]
 
 
 class Operand(NamedTuple):
@@ -142,6 +145,19 @@ class Patchwork(Value):
 
     def patches(self) -> list[tuple[Sequence[range], Value]]:
         return list(zip(self.windows, self.sources(), strict=True))
+
+
+class Product(Value):
+    """A 1 x 1 convolution. No generated kernel can compute it, but those of a batch norm can, without storing it."""
+
+    def __init__(self, owner: Deferring, shape: Shape, x: CudaArray, weight: CudaArray, convolve: Convolve) -> None:
+        operands = [Operand(Stored(each), 0, each.strides) for each in (x, weight)]
+        super().__init__(owner, shape, layout.channels_last(shape), x.dtype, operands)
+        self.convolve = convolve
+
+    def factors(self) -> tuple[CudaArray, CudaArray]:
+        x, weight = (cast(CudaArray, source.array) for source in self.sources())
+        return x, weight
 
 
 class DeferredStorage(CudaStorage):

@@ -85,6 +85,32 @@ __device__ inline void wait_for_copies() {
   __syncthreads();
 }
 
+__device__ inline void end_group_of_copies() { AMPERE_ASM("cp.async.commit_group;" ::: "memory"); }
+
+template <int LEFT>
+__device__ inline void wait_for_groups_of_copies() {
+  AMPERE_ASM("cp.async.wait_group %0;" ::"n"(LEFT) : "memory");
+  __syncthreads();
+}
+
+// Two values, rounded to 16 bits.
+template <bool BFLOAT>
+__device__ inline unsigned pair_of(float low, float high) {
+  unsigned bits = 0;
+  if constexpr (BFLOAT) {
+    AMPERE_ASM("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  } else {
+    AMPERE_ASM("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  }
+  return bits;
+}
+
+// Of an 8 x 8 matrix of 16-bit values, of which each lane has two.
+__device__ inline unsigned transposed(unsigned pair) {
+  AMPERE_ASM("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
 // Four 8 x 8 matrices of 16-bit values. Lane i gives the address of row i % 8 of matrix i / 8.
 template <bool TRANSPOSED>
 __device__ inline void load_matrices(unsigned (&to)[4], const void* row) {
