@@ -16,6 +16,7 @@ from contenders import CONTENDERS, measure
 from workloads import WORKLOADS
 
 CHECK, WAITING = "check", "waiting for a turn"
+SLOW_TO_START = ("torch-compile", "jax")
 
 
 def _wait_for_turn() -> None:
@@ -58,9 +59,16 @@ def run_all(contenders: dict[str, list[str]], together: bool) -> dict[str, dict[
     workers = {(model, name): Worker(model, name) for model, names in contenders.items() for name in names}
     for worker in workers.values():
         worker.settle()
-    for action in (Worker.go, Worker.settle) if together else ():
+    if together:
+        compiling = [worker for (_, name), worker in workers.items() if name in SLOW_TO_START]
+        for worker in compiling:
+            worker.go()
         for worker in workers.values():
-            action(worker)
+            if worker not in compiling:
+                worker.go()
+                worker.settle()
+        for worker in compiling:
+            worker.settle()
     for (model, name), worker in workers.items():
         while not worker.is_done:
             worker.go()
@@ -99,7 +107,7 @@ def main() -> int:
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS), help="these contenders")
     parser.add_argument("--no-check", action="store_true", help="skip the comparison of gradients, which needs PyTorch")
     parser.add_argument(
-        "--together", action="store_true", help="take all first steps at once, which needs memory for all the models"
+        "--together", action="store_true", help="let the peers compile at once, which needs memory for all the models"
     )
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--work", nargs=2, help=argparse.SUPPRESS)

@@ -242,6 +242,7 @@ class Backend(Protocol):
         ignore_index: int,
         smoothing: float,
         how: LossReduction,
+        need_gradient: bool,
     ) -> tuple[Array, Any]:
         """The loss in `dtypes.working(logits.dtype)`, and what the backward needs.
 

@@ -10,7 +10,7 @@ import pytest
 
 import hangsafe as hs
 from hangsafe import nn
-from hangsafe._device.cuda import cublas
+from hangsafe._device.cuda import cublas, long_loss
 from hangsafe._device.cuda.fusion import deferring, launching, source
 from hangsafe.nn import functional as F
 from tests.cuda.programs import Program
@@ -294,6 +294,39 @@ def test_cross_entropy_on_long_rows(dtype):
         losses = [F.cross_entropy(x, target.to(x.device), reduction=how) for x in (ours, theirs)]
         sum(loss.sum().cpu() for loss in losses).backward()
         assert_close([losses[0], ours.grad], [losses[1].to(dtype), theirs.grad.to(dtype)], 2e-3 / dtype.itemsize)
+
+
+@pytest.mark.parametrize("classes", [2051, 70000])  # the second is too long for shared memory
+@pytest.mark.parametrize(
+    ("finish", "passes"),
+    [
+        (lambda x, target: F.cross_entropy(x, target) / 4, 1),
+        (lambda x, target: (F.cross_entropy(x, target, reduction="none") * (target % 3)).sum(), 1),
+        (lambda x, target: F.cross_entropy(x, target, reduction="sum").log(), 2),  # its gradient needs the loss
+    ],
+)
+def test_a_steps_loss_and_its_gradient_share_a_pass(finish, passes, classes, monkeypatch):
+    logits, target = randn(5, classes, dtype=hs.bfloat16) * 4, hs.tensor([4, -100, classes - 1, 0, 2048]).cuda()
+    launched, launch = [], long_loss._Pass.launch
+    monkeypatch.setattr(long_loss._Pass, "launch", lambda *args: launched.append(1) or launch(*args))
+
+    def step(x):
+        x = x.detach().requires_grad_()
+        loss = finish(x.float(), target.to(x.device))
+        loss.backward()
+        return [loss.detach(), x.grad.float() * 1000]
+
+    expected, captured = step(logits.cpu()), hs.capture(step)
+    for _ in range(3):
+        assert_close(captured(logits), expected, 1e-2)
+    assert len(launched) == 2 * passes
+
+
+def test_a_loss_with_nothing_to_count_is_not_a_number():
+    logits, target = randn(3, 2048).requires_grad_(), hs.full((3,), -100).cuda()
+    loss = F.cross_entropy(logits, target)
+    loss.backward()
+    assert loss.isnan().item() and not logits.grad.any().item()
 
 
 def test_casts_of_one_tensor_stay_apart():

@@ -34,6 +34,7 @@ def cross_entropy(
     ignore_index: int,
     smoothing: float,
     how: LossReduction,
+    need_gradient: bool,
 ) -> tuple[Array, Any]:
     scores = np.moveaxis(read_working(logits), 1, -1)
     classes = scores.shape[-1]

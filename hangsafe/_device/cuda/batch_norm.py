@@ -12,6 +12,7 @@ from hangsafe._device.cuda import elementwise, pointwise_conv, pointwise_norm
 from hangsafe._device.cuda.array import CudaArray, FilterShares
 from hangsafe._device.cuda.elementwise import arranged, as_image, new_image
 from hangsafe._device.cuda.kernel import THREADS, Kernel, blocks_for, kernel
+from hangsafe._device.cuda.pointwise_conv import factors_of
 from hangsafe._device.cuda.stream import SCRATCH_WORDS, Queue
 from hangsafe._device.dtypes import DType
 from hangsafe._device.interface import NormGradients
@@ -74,8 +75,7 @@ def _vector(queue: Queue, values: CudaArray | None, dtype: DType) -> CudaArray |
 
 
 def _moments(queue: Queue, x: CudaArray) -> CudaArray | None:
-    deferring = queue.backend.deferring()
-    if factors := deferring and deferring.factors_of(x):
+    if factors := factors_of(x):
         return pointwise_conv.moments_of(queue, *factors)
     left = x.storage.moments
     return left.sums if left is not None and left.describe(x) else None
@@ -136,7 +136,7 @@ def batch_norm_apply(
     if relu and need_mask:
         mask = queue.empty((rows, channels // elementwise.pack_width(channels, x.dtype)), dtypes.uint8)
     added, added_statistics = skip or (None, None)
-    if fused := pointwise_norm.plan(queue, "norm_apply", (x, added), bool(added_statistics), relu):
+    if fused := deferring and pointwise_norm.plan(queue, "norm_apply", (x, added), bool(added_statistics), relu):
         fused(queue, "batch_norm", statistics, added_statistics, out, mask)
     else:
         arrays = as_image(queue, x), statistics, added and as_image(queue, added), added_statistics, out, mask
@@ -153,10 +153,10 @@ def batch_norm_sums(
     need_output: bool,
 ) -> NormGradients:
     queue, deferring = backend.queue(), backend.deferring()
-    if deferring and mask is None and any(deferring.is_deferred(g) and not deferring.factors_of(g) for g in grads):
+    if deferring and mask is None and any(deferring.is_deferred(g) and not factors_of(g) for g in grads):
         return _deferred_sums(backend, grads, x, statistics)
     grad, more, channels = grads[0], grads[1] if len(grads) > 1 else None, x.shape[1]
-    fused = pointwise_norm.plan(queue, "norm_sums", (x, grad, more), bool(mask))
+    fused = deferring and pointwise_norm.plan(queue, "norm_sums", (x, grad, more), bool(mask))
     if not fused:
         grad, more = as_image(queue, grad), more and as_image(queue, more)
     combined = new_image(queue, x.shape, x.dtype) if more or (mask and need_output) else None
@@ -179,7 +179,7 @@ def batch_norm_input_gradient(
         return _deferred_input_gradient(backend, sums, x, statistics, count)
     out, share = new_image(queue, x.shape, x.dtype), 1 / count if count else 0
     totals = statistics, arranged(queue, sums.weight, (1,)), arranged(queue, sums.bias, (1,))
-    if fused := pointwise_norm.plan(queue, "norm_input_gradient", (x, sums.output), bool(sums.mask)):
+    if fused := deferring and pointwise_norm.plan(queue, "norm_input_gradient", (x, sums.output), bool(sums.mask)):
         image, shares = fused.images[0], None
         if image and fused.learns:
             shares = queue.empty((fused.grid[1], x.shape[1], image.shape[1]), dtypes.float32)

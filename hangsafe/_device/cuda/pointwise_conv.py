@@ -14,11 +14,12 @@ from hangsafe._device.cuda import reduction
 from hangsafe._device.cuda.array import CudaArray, Moments
 from hangsafe._device.cuda.driver import Gpu
 from hangsafe._device.cuda.elementwise import as_image, new_image
+from hangsafe._device.cuda.fusion.values import DeferredArray
 from hangsafe._device.cuda.kernel import Kernel, blocks_for, kernel
 from hangsafe._device.cuda.stream import Queue
 from hangsafe._device.dtypes import DType
 from hangsafe._device.interface import Convolution
-from hangsafe._device.layout import Shape
+from hangsafe._device.layout import Shape, channels_last
 
 BLOCK_FILTERS = 256
 _PLAIN = Convolution((1, 1), (0, 0), (1, 1), 1)
@@ -55,7 +56,13 @@ def plan_for(image: Shape, weight: Shape, conv: Convolution, dtype: DType, gpu: 
 
 def forward(queue: Queue, plan: Plan, x: CudaArray, weight: CudaArray, shape: Shape) -> CudaArray:
     deferring = queue.backend.deferring() if plan.can_wait else None
-    return (deferring and deferring.product(x, weight, shape, _stored)) or _stored(queue, x, weight)
+    put_off = deferring and deferring.call(_stored, (x, weight), shape, channels_last(shape), x.dtype)
+    return put_off or _stored(queue, x, weight)
+
+
+def factors_of(x: CudaArray) -> list[CudaArray] | None:
+    """The image and the filter, if `x` is their convolution and is still put off."""
+    return x.storage.owner.arguments_of(x, _stored) if type(x) is DeferredArray else None
 
 
 def input_gradient(

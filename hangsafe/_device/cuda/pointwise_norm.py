@@ -9,13 +9,12 @@ from typing import Any, NamedTuple
 from hangsafe._device.cuda.array import CudaArray
 from hangsafe._device.cuda.elementwise import as_image
 from hangsafe._device.cuda.kernel import Kernel, blocks_for, kernel
-from hangsafe._device.cuda.pointwise_conv import BLOCK_FILTERS
+from hangsafe._device.cuda.pointwise_conv import BLOCK_FILTERS, factors_of
 from hangsafe._device.cuda.stream import Queue
 
 _STORED, _ABSENT = 0, -1  # depths, as in pointwise.cuh
-_PIXELS, _MOST_STAGES = 32, 4
+_PIXELS, _MOST_STAGES = 32, 6
 _MASK_BYTES = BLOCK_FILTERS // 8
-_DEEPEST_LEARNT = 128
 
 
 class Pass(NamedTuple):
@@ -33,25 +32,20 @@ class Pass(NamedTuple):
 
 def plan(queue: Queue, name: str, images: Sequence[CudaArray | None], *flags: bool) -> Pass | None:
     """`name` is a kernel of norm.cu's. None if all of the images are to be read from memory, as that one does."""
-    deferring = queue.backend.deferring()
-    if not deferring or not any(x and deferring.factors_of(x) for x in images):
+    if not any(x and factors_of(x) for x in images):
         return None
     # Storing one image can store a convolution that it reads, so the others are settled first.
-    images = [x and (x if deferring.factors_of(x) else as_image(queue, x)) for x in images]
-    pairs = [(x and deferring.factors_of(x)) or (x, None) for x in images]
+    images = [x and (x if factors_of(x) else as_image(queue, x)) for x in images]
+    pairs = [(x and factors_of(x)) or (x, None) for x in images]
     depths = [_ABSENT if x is None else weight.shape[1] if weight else _STORED for x, weight in pairs]
     like, gpu = next(x for x in images if x), queue.gpu
     channels, pixels = like.shape[1], math.prod(like.shape) // like.shape[1]
     widths = [depth + 8 if depth else BLOCK_FILTERS + 32 for depth in depths if depth != _ABSENT]
     stage = _PIXELS * (sum(widths) * like.dtype.itemsize + _MASK_BYTES)
-    learns = name == "norm_input_gradient" and 0 < depths[0] <= _DEEPEST_LEARNT
-    flags += (learns,) * (name == "norm_input_gradient")
-    is_light = learns + sum(depth > 0 for depth in depths) < 2  # two products need more than half of the registers
-    room = gpu.shared_bytes - 2048  # CUDA keeps 1 KB for each block
-    resident = 2 if is_light and 6 * stage <= room else 1
-    stages = min(room // (resident * stage), _MOST_STAGES)
-    template = like.dtype, _PIXELS, stages, resident, *depths, *flags
+    learns = name == "norm_input_gradient" and depths[0] > 0
+    stages = min((gpu.shared_bytes - 1024) // stage, _MOST_STAGES)
+    template = like.dtype, _PIXELS, stages, *depths, *flags
     launch = kernel("pointwise_norm.cu", f"pointwise_{name}", *template, shared_bytes=stages * stage)
     columns = channels // BLOCK_FILTERS
-    rows = min(max(resident * gpu.multiprocessors // columns, 1), blocks_for(pixels, _PIXELS))
+    rows = min(max(gpu.multiprocessors // columns, 1), blocks_for(pixels, _PIXELS))
     return Pass(launch, (columns, rows), [each for pair in pairs for each in pair], (pixels, channels), learns)

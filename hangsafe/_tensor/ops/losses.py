@@ -9,7 +9,7 @@ from hangsafe._base.checks import option
 from hangsafe._device import compute, dtypes
 from hangsafe._device.array import Array
 from hangsafe._tensor import autocasting
-from hangsafe._tensor.graph import result
+from hangsafe._tensor.graph import result, tracks
 from hangsafe._tensor.ops import activations, arguments, arithmetic, convert, indexing, shapes
 from hangsafe._tensor.ops.other_losses import REDUCTIONS, reduced
 from hangsafe._tensor.ops.registry import export
@@ -65,7 +65,7 @@ def cross_entropy(
     weights = None if weight is None else weight._array
     ignored = arguments.integer("cross_entropy", "ignore_index", ignore_index)
     how: Any = reduction
-    out, state = x.backend.cross_entropy(logits, classes, weights, ignored, float(label_smoothing), how)
+    out, state = x.backend.cross_entropy(logits, classes, weights, ignored, float(label_smoothing), how, tracks(input))
     out_shape = out.shape
 
     def rule(grad: Array, needs: Sequence[bool], state: Any, *read_again: Array | None) -> tuple[Array, None]:

@@ -19,14 +19,14 @@ from hangsafe._device.cuda.fusion.grouping import MOST_SUMS, Cut, already_stored
 from hangsafe._device.cuda.fusion.source import LONGEST_ROW
 from hangsafe._device.cuda.fusion.spaces import COLUMN, Access, Misfit, Refine, Space
 from hangsafe._device.cuda.fusion.values import (
-    Convolve,
+    Call,
     DeferredArray,
     DeferredStorage,
     Map,
     Operand,
     Patchwork,
-    Product,
     Reduce,
+    Run,
     Stored,
     Value,
     array_for,
@@ -193,20 +193,24 @@ class Deferring:
         shape = tuple(1 if axis in axes else size for axis, size in enumerate(body.shape))
         return sums and sums.view(shape, layout.strides_in_order(shape, layout.axis_order(body.strides)))
 
-    def product(self, x: CudaArray, weight: CudaArray, shape: Shape, convolve: Convolve) -> CudaArray | None:
-        """Both are in memory."""
-        if not self._takes(math.prod(shape), (x, weight)):
+    def call(
+        self, run: Run, arrays: Sequence[CudaArray], shape: Shape, strides: Shape, dtype: DType
+    ) -> CudaArray | None:
+        """Stands for `run(queue, *arrays)`. The arrays are in memory."""
+        if not self._takes(math.prod(arrays[0].shape), arrays):
             return None
         with self._lock:
-            return self._array(Product(self, shape, x, weight, convolve))
+            return self._array(Call(self, shape, strides, dtype, run, arrays))
 
-    def factors_of(self, x: CudaArray) -> tuple[CudaArray, CudaArray] | None:
-        """The image and the filter, if `x` is the whole of their product."""
+    def arguments_of(self, x: CudaArray, run: Run) -> list[CudaArray] | None:
+        """The arrays, if `x` is the whole result of a call of `run` that has not been made."""
         with self._lock:
             value = x.storage.value if isinstance(x, DeferredArray) and x.storage.var is None else None
-            if not isinstance(value, Product) or value.owner is not self or x.shape != value.shape:
+            if self is not self.backend.deferring() or not isinstance(value, Call):
                 return None
-            return value.factors() if layout.same_layout(x.shape, x.strides, value.strides) else None
+            if value.run is not run or value.shape != x.shape:
+                return None
+            return value.arrays() if layout.same_layout(x.shape, x.strides, value.strides) else None
 
     def _waiting_sums(self) -> list[Reduce]:
         waiting = [total for ref in self._sums if (total := ref()) is not None and total.array is None]
@@ -261,8 +265,8 @@ class Deferring:
                 self._compute(own or self.backend.queue().outside, value, None)
 
     def _compute(self, queue: Queue, root: Value, into: CudaArray | None) -> None:
-        if isinstance(root, Product):
-            _finish(queue, root, root.convolve(queue, *root.factors()))
+        if isinstance(root, Call):
+            _finish(queue, root, root.run(queue, *root.arrays()))
         while root.array is None:
             try:
                 if isinstance(root, Patchwork) and not root.windows:

@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 from hangsafe._device import layout
 from hangsafe._device.cuda.array import CudaArray, CudaStorage
 from hangsafe._device.cuda.elementwise import collapse
-from hangsafe._device.cuda.stream import Queue
 from hangsafe._device.dtypes import DType
 from hangsafe._device.interface import Scalar
 from hangsafe._device.layout import Shape
@@ -23,7 +22,7 @@ from hangsafe._device.layout import Shape
 if TYPE_CHECKING:
     from hangsafe._device.cuda.fusion.deferring import Deferring
 
-Convolve = Callable[[Queue, CudaArray, CudaArray], CudaArray]
+Run = Callable[..., CudaArray]
 
 
 class Operand(NamedTuple):
@@ -147,17 +146,17 @@ class Patchwork(Value):
         return list(zip(self.windows, self.sources(), strict=True))
 
 
-class Product(Value):
-    """A 1 x 1 convolution. No generated kernel can compute it, but those of a batch norm can, without storing it."""
+class Call(Value):
+    """What `run` makes of a queue and some arrays in memory. It waits because a later op may do its work on the way."""
 
-    def __init__(self, owner: Deferring, shape: Shape, x: CudaArray, weight: CudaArray, convolve: Convolve) -> None:
-        operands = [Operand(Stored(each), 0, each.strides) for each in (x, weight)]
-        super().__init__(owner, shape, layout.channels_last(shape), x.dtype, operands)
-        self.convolve = convolve
+    def __init__(
+        self, owner: Deferring, shape: Shape, strides: Shape, dtype: DType, run: Run, arrays: Sequence[CudaArray]
+    ) -> None:
+        super().__init__(owner, shape, strides, dtype, [Operand(Stored(x), 0, x.strides) for x in arrays])
+        self.run = run
 
-    def factors(self) -> tuple[CudaArray, CudaArray]:
-        x, weight = (cast(CudaArray, source.array) for source in self.sources())
-        return x, weight
+    def arrays(self) -> list[CudaArray]:
+        return [cast(CudaArray, source.array) for source in self.sources()]
 
 
 class DeferredStorage(CudaStorage):

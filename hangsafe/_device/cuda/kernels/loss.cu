@@ -1,14 +1,14 @@
-// Cross-entropy on (rows, classes) logits, whose rows are `pitch` apart where that is given.
+// Cross-entropy on (rows, classes) logits.
 #include "common.cuh"
 
 // LANES neighbouring threads share a row. `log_sums` and `totals` are for the backward pass: the divisor of the
 // reduced loss, and the sum of the class weights. `losses` asks for each row's loss, and `reduced` for their sum or
-// mean. With LONG, `long_log_sums` has filled in `log_sums`, and there are no weights and no smoothing.
-template <class T, int LANES, bool LONG>
+// mean.
+template <class T, int LANES>
 __global__ void cross_entropy(Mark mark, const T* logits, const int64* target, const Working<T>* weight,
                               Working<T>* log_sums, Working<T>* totals, Working<T>* losses, Working<T>* reduced,
                               double* scratch, uint64* fault, int64 rows, int classes, int64 ignored, double smoothing,
-                              int mean, int64 pitch) {
+                              int mean) {
   begin(mark);
   using C = Working<T>;
   int lane = threadIdx.x % LANES;
@@ -16,12 +16,12 @@ __global__ void cross_entropy(Mark mark, const T* logits, const int64* target, c
   // Whole blocks stay in the loop together, because the shuffles need every thread of a warp.
   for (int64 start = int64(blockIdx.x) * (blockDim.x / LANES); start < rows; start += gridDim.x * blockDim.x / LANES) {
     int64 row = start + threadIdx.x / LANES;
-    const T* values = logits + min(row, rows - 1) * pitch;
-    C top = LONG ? log_sums[2 * min(row, rows - 1)] : C(values[0]);
-    for (int c = lane; !LONG && c < classes; c += LANES) top = max(top, C(values[c]));
+    const T* values = logits + min(row, rows - 1) * classes;
+    C top = values[0];
+    for (int c = lane; c < classes; c += LANES) top = max(top, C(values[c]));
     for (int step = LANES / 2; step; step /= 2) top = max(top, __shfl_xor_sync(~0u, top, step));
     C sum = 0, spread = 0, all_weights = 0;
-    for (int c = lane; !LONG && c < classes; c += LANES) {
+    for (int c = lane; c < classes; c += LANES) {
       C below = C(values[c]) - top, class_weight = weight ? weight[c] : 1;
       sum += exp(below);
       spread -= class_weight * below;
@@ -33,7 +33,7 @@ __global__ void cross_entropy(Mark mark, const T* logits, const int64* target, c
       all_weights += __shfl_xor_sync(~0u, all_weights, step);
     }
     if (lane != 0 || row >= rows) continue;
-    C log_sum = LONG ? log_sums[2 * row + 1] : log(sum), loss = 0;
+    C log_sum = log(sum), loss = 0;
     int64 label = target[row];
     if (label != ignored && (label < 0 || label >= classes)) {
       report_bad_index(fault, mark, label);
@@ -44,7 +44,7 @@ __global__ void cross_entropy(Mark mark, const T* logits, const int64* target, c
       weight_sum += label_weight;
     }
     loss_sum += loss;
-    if (!LONG) store(log_sums + 2 * row, Pack<C, 2>{{top, log_sum}});
+    store(log_sums + 2 * row, Pack<C, 2>{{top, log_sum}});
     if (losses) losses[row] = loss;
     if (row == 0) totals[1] = all_weights;
   }
@@ -91,77 +91,4 @@ __global__ void cross_entropy_backward(Mark mark, const Working<T>* grad, const 
     if (++c == classes) c = 0, ++row;
   }
   store(out + index, values);
-}
-
-template <class T>
-__device__ inline float exp_for(float x) {
-  return sizeof(T) == 2 ? quick_exp(x) : exp(x);
-}
-
-// A sum of exp(x - top), where `top` is the largest x so far.
-struct Powers {
-  float top = -3.402823466e38f, sum = 0;
-
-  template <class T, int V>
-  __device__ void add(const Pack<T, V>& values) {
-    float highest = top;
-#pragma unroll
-    for (int i = 0; i < V; ++i) highest = max(highest, float(values[i]));
-    sum *= exp_for<T>(top - highest);
-    top = highest;
-#pragma unroll
-    for (int i = 0; i < V; ++i) sum += exp_for<T>(float(values[i]) - top);
-  }
-};
-
-// For a language model's vocabulary: a block reads each row once.
-template <class T, int V>
-__global__ void long_log_sums(Mark mark, const T* logits, float* log_sums, int classes, int64 pitch) {
-  begin(mark);
-  __shared__ float tops[32];
-  logits += blockIdx.x * pitch;
-  Powers powers;
-#pragma unroll 4
-  for (int c = threadIdx.x * V; c + V <= classes; c += blockDim.x * V) powers.add(load<V>(logits + c));
-  if (threadIdx.x < classes % V) powers.add(load<1>(logits + classes - 1 - threadIdx.x));
-  float top = powers.top;
-  for (int step = 16; step; step /= 2) top = max(top, __shfl_xor_sync(~0u, top, step));
-  if (threadIdx.x % 32 == 0) tops[threadIdx.x / 32] = top;
-  __syncthreads();
-  for (int warp = 0; warp < blockDim.x / 32; ++warp) top = max(top, tops[warp]);
-  float sum = block_sum(powers.sum * exp(powers.top - top));
-  if (threadIdx.x == 0) store(log_sums + 2 * int64(blockIdx.x), Pack<float, 2>{{top, log(sum)}});
-}
-
-// `tiles` blocks share a row, and a thread does K packs of it. `out` has the pitch of `logits`.
-template <class T, int V, int K>
-__global__ void long_cross_entropy_backward(Mark mark, const float* grad, const T* logits, const int64* target,
-                                            const float* log_sums, const float* totals, T* out, int classes,
-                                            int64 pitch, int64 ignored, int grad_step, int tiles) {
-  begin(mark);
-  int64 row = blockIdx.x / tiles, given = target[row];
-  int first = blockIdx.x % tiles * blockDim.x * K * V + threadIdx.x * V, step = blockDim.x * V;
-  logits += row * pitch;
-  out += row * pitch;
-  Pack<T, V> values[K];
-#pragma unroll
-  for (int k = 0; k < K; ++k) {
-    if (first + k * step + V <= classes) values[k] = load<V>(logits + first + k * step);
-  }
-  int label = given != ignored && given >= 0 && given < classes ? given : -1;
-  float top = log_sums[2 * row], log_sum = log_sums[2 * row + 1], upstream = grad[row * grad_step] / totals[0];
-  auto slope = [&](T value, int c) {
-    return T(label < 0 ? 0.0f : upstream * (exp_for<T>(float(value) - top - log_sum) - (c == label ? 1.0f : 0.0f)));
-  };
-#pragma unroll
-  for (int k = 0; k < K; ++k) {
-    int c = first + k * step;
-    if (c + V <= classes) {
-#pragma unroll
-      for (int i = 0; i < V; ++i) values[k][i] = slope(values[k][i], c + i);
-      store(out + c, values[k]);
-    } else {
-      for (; c < classes; ++c) out[c] = slope(logits[c], c);
-    }
-  }
 }

@@ -1,5 +1,5 @@
 // The passes of norm.cu, where an image is a 1 x 1 convolution that was never stored. Each image has two parameters: its
-// values, and a filter if they are to be convolved. A block has 256 channels.
+// values, and a filter if they are to be convolved. A block has 256 channels, and a multiprocessor to itself.
 #include "norm.cuh"
 #include "pointwise.cuh"
 
@@ -23,8 +23,8 @@ struct Mask : Buffers<uint8, PRESENT * 32, 0, W> {
   }
 };
 
-template <class T, int PIXELS, int STAGES, int RESIDENT, int X, int SKIP, bool NORMALIZED_SKIP, bool RELU>
-__global__ void __launch_bounds__(THREADS, RESIDENT)
+template <class T, int PIXELS, int STAGES, int X, int SKIP, bool NORMALIZED_SKIP, bool RELU>
+__global__ void __launch_bounds__(THREADS, 1)
     pointwise_norm_apply(Mark mark, const T* x, const T* x_filter, const T* skip, const T* skip_filter,
                          const float* statistics, const float* skip_statistics, T* out, uint8* mask, int64 pixels,
                          int channels) {
@@ -58,8 +58,8 @@ __global__ void __launch_bounds__(THREADS, RESIDENT)
   walk.template run<false>(body, image, added);
 }
 
-template <class T, int PIXELS, int STAGES, int RESIDENT, int X, int GRAD, int MORE, bool MASK>
-__global__ void __launch_bounds__(THREADS, RESIDENT)
+template <class T, int PIXELS, int STAGES, int X, int GRAD, int MORE, bool MASK>
+__global__ void __launch_bounds__(THREADS, 1)
     pointwise_norm_sums(Mark mark, const T* x, const T* x_filter, const T* grad, const T* grad_filter, const T* more,
                         const T* more_filter, const uint8* mask, const float* statistics, T* combined,
                         float* weight_grad, float* bias_grad, double* scratch, int64 pixels, int channels) {
@@ -102,15 +102,16 @@ __global__ void __launch_bounds__(THREADS, RESIDENT)
   weight_grad[channel] = own[1] * statistics[channels + channel];
 }
 
-// With LEARNS, each row of blocks also leaves its share of the gradient of `x_filter`, which saves a pass over `out`.
-template <class T, int PIXELS, int STAGES, int RESIDENT, int X, int GRAD, bool MASK, bool LEARNS>
-__global__ void __launch_bounds__(THREADS, RESIDENT)
+// Each row of blocks also leaves its share of the gradient of any `x_filter`, which saves a pass over `out`.
+template <class T, int PIXELS, int STAGES, int X, int GRAD, bool MASK>
+__global__ void __launch_bounds__(THREADS, 1)
     pointwise_norm_input_gradient(Mark mark, const T* x, const T* x_filter, const T* grad, const T* grad_filter,
                                   const uint8* mask, const float* statistics, const float* weight_grad,
                                   const float* bias_grad, T* out, float* shares, double share, int64 pixels,
                                   int channels) {
   begin(mark);
   using W = Walk<8, PIXELS, STAGES>;
+  constexpr bool LEARNS = X > 0;
   constexpr int STEPS = LEARNS ? X / 16 : 1;
   W walk{pixels, channels};
   Image<T, X, W> image(walk, x, x_filter);
