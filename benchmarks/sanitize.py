@@ -18,7 +18,7 @@ import cupy
 import hangsafe as hs
 from hangsafe import nn, optim
 from hangsafe._device import backends
-from hangsafe._device.cuda import attention, compiler, cudnn_plans, kernel, memory
+from hangsafe._device.cuda import attention, compiler, cudnn_plans, driver, memory
 from hangsafe.nn import functional as F
 
 launched: set[str] = set()
@@ -29,11 +29,11 @@ def unpool() -> None:
         block = cupy.cuda.Memory(size)  # freeing it waits for the kernels that use it
         return SimpleNamespace(ptr=block.ptr, block=block)
 
-    def load(self: kernel.Kernel, *arguments: Any, original: Any = kernel.Kernel._load) -> Any:
-        launched.add(self.instance.partition("<")[0])
-        return original(self, *arguments)
+    def load(gpu: driver.Gpu, file: str, instance: str, shared_bytes: int, original: Any = driver.Gpu.load) -> Any:
+        launched.add(instance.partition("<")[0])
+        return original(gpu, file, instance, shared_bytes)
 
-    memory.Pool.malloc, kernel.Kernel._load = malloc, load
+    memory.Pool.malloc, driver.Gpu.load = malloc, load
 
 
 def leave_out_cudnn() -> None:

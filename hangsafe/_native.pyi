@@ -313,11 +313,14 @@ def claim_nccl_calls(node: Node | None) -> None:
 def records_nccl() -> bool:
     """Whether NCCL has loaded the recorder."""
 
-def launch_kernel(entry_point: int, config: bytes, function: int, parameters: bytes, op: str | None, /) -> int:
-    """Call cuLaunchKernelEx, which is at `entry_point`, without the GIL, and return its status.
+def launch_kernel(kernel: Any, queue: Any, op: str, grid: tuple[int, int], /, *arguments: Any) -> None:
+    """`Kernel.__call__`. It launches without the GIL, as a `driver_wait` if the queue marks its kernels."""
 
-    With an `op`, the call is a `driver_wait`, and the op's label goes into the high half of the second parameter word.
-    """
+def read_array(queue: Any, array: Any, /) -> int:
+    """The array's address, after any need for `queue.before_read`."""
+
+def write_array(queue: Any, array: Any, /) -> int:
+    """The array's address, after any need for `queue.before_write`."""
 
 @final
 class Span:

@@ -71,4 +71,7 @@ std::optional<journal::Edge> edge_to_stream(py::handle target);
 // The same for every stream that has not got that far. Valid until the next call.
 std::span<const journal::Edge> edges_to_busy_streams();
 
+// The number of a Stream's next op, which is then counted as submitted.
+uint32_t next_in_stream(py::handle stream);
+
 }  // namespace hangsafe::bindings

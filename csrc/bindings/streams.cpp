@@ -165,6 +165,10 @@ std::optional<journal::Edge> edge_to_stream(py::handle target) {
   return stream.edge(stream.submitted());
 }
 
+uint32_t next_in_stream(py::handle stream) {
+  return stream.cast<Stream&>().next();
+}
+
 void bind_streams(py::module_& module) {
   using namespace pybind11::literals;
   py::class_<Stream>(module, "Stream", py::is_final())

@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import struct
+from types import SimpleNamespace
 
 import pytest
 
@@ -69,23 +70,32 @@ def test_a_driver_call_waits_on_busy_streams_until_they_catch_up():
 
 
 def test_a_launch_is_a_wait_and_its_kernel_gets_the_label():
-    seen = []
+    seen, failures = [], []
 
     @ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3, ctypes.POINTER(ctypes.c_void_p))
     def driver(config, function, parameters, extra):
-        size = ctypes.c_size_t.from_address(extra[3]).value
-        seen.append((ctypes.string_at(config, 2), function, ctypes.string_at(extra[1], size), this_thread()["wait"]))
+        packed = ctypes.string_at(extra[1], ctypes.c_size_t.from_address(extra[3]).value)
+        seen.append((struct.unpack("@7IP", ctypes.string_at(config, 40)), function, packed, this_thread()["wait"]))
         return 700
 
-    address, parameters = ctypes.cast(driver, ctypes.c_void_p).value, struct.pack("QQi", 64, 7, -1)
-    status, label = _native.launch_kernel(address, b"ab", 5, parameters, "relu"), _native.label("relu")
-    assert status == _native.launch_kernel(address, b"ab", 5, parameters, None) == 700
+    gpu = type("Gpu", (), {"fail_to_launch": failures.append})
+    kernel = SimpleNamespace(loaded={gpu: (ctypes.cast(driver, ctypes.c_void_p).value, 5, 256, 48, b"rwiidQs")})
+    queue = SimpleNamespace(gpu=gpu, node=_native.Stream("s"), lane=SimpleNamespace(handle=9, marker=64), launched=0)
+    queue.outside, arguments = queue, (None, 4096, -1, True, 3, 2**64 - 1, b"abc")
+    for queue.marks_kernels in (True, False):
+        _native.launch_kernel(kernel, queue, "relu", (2, 3), *arguments)
+
     marked, unmarked = seen
-    assert unmarked == (b"ab", 5, parameters, None)
-    assert marked[:3] == (b"ab", 5, struct.pack("QQi", 64, label << 32 | 7, -1))
+    rest = struct.pack("QQiidQ3s", 0, *arguments[1:])
+    assert unmarked == ((2, 3, 1, 256, 1, 1, 48, 9), 5, bytes(16) + rest, None)
+    marker, sequence, label = struct.unpack_from("QII", marked[2])
+    assert (marker, sequence, _native.describe_label(label)[:2], marked[2][16:]) == (64, 1, ("relu", __file__), rest)
     assert (marked[3]["kind"], marked[3]["name"]) == ("driver", "kernel launch")
-    with pytest.raises(ValueError, match="4097 bytes"):
-        _native.launch_kernel(address, b"ab", 5, bytes(4097), None)
+    assert failures == [700, 700] and queue.node.submitted == 2
+    with pytest.raises(ValueError, match="more than 4096 bytes"):
+        _native.launch_kernel(kernel, queue, "relu", (2, 3), *arguments[:-1], bytes(4096))
+    with pytest.raises(ValueError, match="32 bits"):
+        _native.launch_kernel(kernel, queue, "relu", (2, 3), None, None, 2**31, *arguments[3:])
 
 
 def test_a_cycle_through_a_stream_counts_only_once_the_gpu_is_there():

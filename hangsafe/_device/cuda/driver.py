@@ -8,16 +8,12 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import struct
 from collections.abc import Callable, Iterator
 from ctypes import byref, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any
 
 from hangsafe import _native
 from hangsafe._device.cuda import compiler, libraries
-
-Grid = tuple[int, int]
-LaunchSize = tuple[int, int, int, int]  # the grid, a block's threads, and its bytes of dynamic shared memory
 
 _NOT_READY, _ALREADY_REGISTERED = 600, 712
 _MULTIPROCESSORS, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 16, 75, 76  # CUdevice_attribute
@@ -27,9 +23,6 @@ _PORTABLE_AND_MAPPED = 3  # CU_MEMHOSTREGISTER_*
 _RELAXED = 2  # CUstreamCaptureMode: other threads, and our allocator, may go on calling CUDA
 _USE_NODE_PRIORITY = 8  # CUgraphInstantiate_flags
 _NO_TIMING = 2  # CUevent_flags
-_LAUNCH_CONFIG = struct.Struct("@7IPPI0P")  # CUlaunchConfig
-_EARLY = (c_uint64 * 9)(6, 1)  # a CUlaunchAttribute: PROGRAMMATIC_STREAM_SERIALIZATION, allowed
-_EARLY_AT = ctypes.addressof(_EARLY)
 
 
 class CudaError(RuntimeError):
@@ -100,7 +93,8 @@ class Gpu:
             raise libraries.NoGpuError(f"{self.name} is sm_{self.architecture}, expected sm_75 (Turing) or newer")
         version = c_int()
         call("cuDriverGetVersion", byref(version))
-        # Programmatic dependent launch needs Hopper, and CUDA 12.3 to be captured.
+        # In a graph, a kernel starts before the writes of the one before it are visible, and waits for those in
+        # `begin`. That needs Hopper and CUDA 12.3.
         self.launches_early = self.architecture >= 90 and version.value >= 12030
         self.launch_address = ctypes.cast(libraries.driver().cuLaunchKernelEx, c_void_p).value or 0
         self.out_of_memory: type[Exception] = self.cupy.cuda.memory.OutOfMemoryError
@@ -183,17 +177,8 @@ class Gpu:
         call("cuOccupancyMaxActiveBlocksPerMultiprocessor", byref(count), c_void_p(function), threads, c_size_t(0))
         return count.value
 
-    def launch(
-        self, function: int, size: LaunchSize, stream: int, parameters: bytes, op: str | None, early: bool
-    ) -> None:
-        """With an `op`, the launch is recorded, and the op's label joins the mark that starts the `parameters`.
-
-        `early` starts it before the writes of the kernel before it are visible. It waits for those in `begin`.
-        """
-        columns, rows, threads, shared = size
-        config = _LAUNCH_CONFIG.pack(columns, rows, 1, threads, 1, 1, shared, stream, _EARLY_AT, early)
-        if status := _native.launch_kernel(self.launch_address, config, function, parameters, op):
-            _fail("cuLaunchKernelEx", status)
+    def fail_to_launch(self, status: int) -> None:
+        _fail("cuLaunchKernelEx", status)
 
     def write_word(self, stream: int, address: int, value: int) -> None:
         if self._writes_64_bits:

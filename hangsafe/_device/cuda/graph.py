@@ -6,14 +6,13 @@ import collections
 import contextlib
 import weakref
 from collections.abc import Callable, Iterator
-from struct import Struct
 from typing import Any, NamedTuple
 
 from hangsafe import _native
 from hangsafe._device import dtypes
 from hangsafe._device.cuda import control, rounded
 from hangsafe._device.cuda.array import CudaArray, CudaStorage
-from hangsafe._device.cuda.driver import CudaError, LaunchSize
+from hangsafe._device.cuda.driver import CudaError
 from hangsafe._device.cuda.stream import GRAPH_PROGRESS, WORD, Draw, Lane, Queue, Stream, Submission
 from hangsafe._device.draws import repeatable
 from hangsafe._device.dtypes import DType
@@ -40,12 +39,14 @@ class Graph(Queue):
         self.name = name
         # Other threads record events on the stream itself at any time, so it is never the one that captures.
         if stream.capture_lanes is None:
-            stream.capture_lanes = Lane(self.gpu.new_stream(urgent=True)), Lane(self.gpu.new_stream())
+            main = Lane(self.gpu.new_stream(urgent=True), stream.markers + GRAPH_PROGRESS * WORD)
+            stream.capture_lanes = main, Lane(self.gpu.new_stream())
         self._main, self._side = stream.capture_lanes
         self.lane = self._main
         self._kept: list[CudaArray] = []  # constants that nothing else keeps alive
         self._masters: dict[rounded.Rounded, rounded.Master] = {}
         self.launched = 0
+        self.marks_kernels = stream.marks_kernels
         self.on_replay: list[Callable[[int], None]] = []  # each gets the number of the replay's marker
         self._pool = self.backend.memory.new_pool(keeps_blocks=True)
         weakref.finalize(self, self._pool.retire).atexit = False
@@ -76,7 +77,7 @@ class Graph(Queue):
             with self.backend.redirected(self):
                 yield
             self._join(len(self._branches))
-            self.gpu.write_word(self._main.handle, self.outside.markers + GRAPH_PROGRESS * WORD, 0)
+            self.gpu.write_word(self._main.handle, self._main.marker, 0)
         except BaseException:
             self._abandon()
             raise
@@ -199,20 +200,10 @@ class Graph(Queue):
             for _ in range(count):
                 self._branches.popleft()
 
-    def launch(self, op: str, function: int, size: LaunchSize, layout: Struct, values: list[Any]) -> None:
-        self.launched += 1
-        marked = self.outside.marks_kernels
-        if marked:
-            values[0] = self.outside.markers + GRAPH_PROGRESS * WORD if self.lane is self._main else 0
-            values[1] = self.launched
-        self.gpu.launch(
-            function, size, self.lane.handle, layout.pack(*values), op if marked else None, self.gpu.launches_early
-        )
-
     def mark(self, op: str) -> int:
         self.launched += 1
         value = (_native.label(op) << 32 if op else 0) | self.launched
-        self.gpu.write_word(self.lane.handle, self.outside.markers + GRAPH_PROGRESS * WORD, value)
+        self.gpu.write_word(self.lane.handle, self._main.marker, value)
         return self.launched
 
 

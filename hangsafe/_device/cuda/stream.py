@@ -13,13 +13,12 @@ import math
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from struct import Struct
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hangsafe import _native
 from hangsafe._base import settings
 from hangsafe._device.cuda.array import CudaArray, CudaStorage
-from hangsafe._device.cuda.driver import CudaError, LaunchSize
+from hangsafe._device.cuda.driver import CudaError
 from hangsafe._device.draws import from_generator, repeatable
 from hangsafe._device.dtypes import DType
 from hangsafe._device.layout import Shape, row_major
@@ -49,8 +48,9 @@ class Draw(NamedTuple):
 class Lane:
     """A CUDA stream, with the library handles that are bound to it."""
 
-    def __init__(self, cuda_stream: Any) -> None:
+    def __init__(self, cuda_stream: Any, marker: int = 0) -> None:
         self.cuda_stream = cuda_stream
+        self.marker = marker  # where its kernels say that they have started, if anywhere
         self.handle: int = cuda_stream.ptr
         self.libraries: dict[Opener, Any] = {}
 
@@ -61,6 +61,8 @@ class Queue(ABC):
     backend: CudaBackend
     lane: Lane
     outside: Stream  # runs things now, even during a capture
+    launched: int
+    marks_kernels: bool
 
     def __init__(self, backend: CudaBackend) -> None:
         self.backend = backend
@@ -78,17 +80,8 @@ class Queue(ABC):
     def before_write(self, storage: CudaStorage) -> None:
         """The same, and after whatever reads it."""
 
-    def read(self, array: CudaArray) -> int:
-        self.before_read(array.storage)
-        return array.pointer
-
-    def write(self, array: CudaArray) -> int:
-        self.before_write(array.storage)
-        return array.pointer
-
-    @abstractmethod
-    def launch(self, op: str, function: int, size: LaunchSize, layout: Struct, values: list[Any]) -> None:
-        """Fills in the mark, which is the first two `values`."""
+    read = _native.read_array
+    write = _native.write_array
 
     @abstractmethod
     def mark(self, op: str) -> int:
@@ -185,6 +178,7 @@ class Stream(Queue):
             self.markers = mapped + host - region
         self.words = (ctypes.c_uint64 * 4).from_address(host)
         self.fault: int = self.markers + FAULT_LABEL * WORD
+        self.lane.marker = self.markers
         self.marks_kernels = settings.current().markers
 
     def allocate(self, size: int) -> Any:
@@ -214,22 +208,6 @@ class Stream(Queue):
             for reader in storage.readers - {self}:
                 self.follow(reader)
             storage.readers = frozenset()
-
-    # A step makes thousands of these calls, so the usual case, a storage that is this stream's alone, is spelled out.
-
-    def read(self, array: CudaArray) -> int:
-        storage = array.storage
-        if storage.stream is not self or storage.var is not None:
-            self.before_read(storage)
-        return array.pointer
-
-    def write(self, array: CudaArray) -> int:
-        storage = array.storage
-        if storage.stream is not self or storage.var is not None or storage.readers or storage.on_overwrite:
-            self.before_write(storage)
-        else:
-            storage.version += 1
-        return array.pointer
 
     def before_replay(self, reads: list[CudaStorage], writes: list[CudaStorage]) -> None:
         for storage in reads:
@@ -265,15 +243,6 @@ class Stream(Queue):
     def record(self) -> Any:
         """An event after everything so far. Any thread may ask."""
         return self.gpu.record(self.lane.handle)
-
-    def launch(self, op: str, function: int, size: LaunchSize, layout: Struct, values: list[Any]) -> None:
-        sequence = self.node.next()
-        if self.marks_kernels:
-            values[0], values[1] = self.markers, sequence
-        self.gpu.launch(
-            function, size, self.lane.handle, layout.pack(*values), op if self.marks_kernels else None, False
-        )
-        self.launched += 1
 
     def mark(self, op: str) -> int:
         """With no `op`, the marker only says that everything before it has finished."""

@@ -167,8 +167,6 @@ class SimulatedGpu:
     def resident_blocks(self, function, threads):
         return 2
 
-    launch = driver.Gpu.launch
-
     def launch_kernel(self, config, function, parameters, extra):
         """Plays cuLaunchKernelEx."""
         columns, rows, _, threads, _, _, _, stream = struct.unpack("@7IP", ctypes.string_at(config, 40))

@@ -33,7 +33,7 @@ def launch(queue: Queue, group: Group, into: CudaArray | None) -> dict[Value, Cu
     values = [output.value for output in (*group.outputs, *group.sums)]
     made = {value: queue.empty(value.shape, value.dtype, value.strides) for value in values[into is not None :]}
     inputs = [queue.read(array) for array in group.inputs]
-    outputs = [queue.write(made.get(value) or into) for value in values]  # type: ignore[arg-type]
+    outputs = [queue.write(made.get(value) or into) for value in values]
     addresses = [*inputs, outputs[0]]
     types = [array.dtype for array in group.inputs] + [values[0].dtype]
     shifts = [address % ALIGNMENT // dtype.itemsize for address, dtype in zip(addresses, types, strict=True)]
