@@ -79,7 +79,7 @@ class Update(NamedTuple):
 
     parameter: Array
     gradient: Array
-    state: tuple[Array, ...]  # sgd: () or (momentum,); adam: (exp_avg, exp_avg_sq)
+    state: Sequence[Array]  # sgd: () or (momentum,); adam: (exp_avg, exp_avg_sq)
     step: Array  # a float32 scalar: the number of updates made so far
     group: int
 

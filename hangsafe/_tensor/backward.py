@@ -156,7 +156,7 @@ class _Pass:
         return node.rule(terms[0] if node.terms == 1 else terms, needs, *node.unpack(self.retain))
 
     def send(self, edges: Sequence[Edge], grads: Sequence[Any]) -> None:
-        for edge, grad in zip(edges, grads, strict=False):
+        for edge, grad in zip(edges, grads):  # noqa: B905  (the keyword doubles its cost)
             if isinstance(edge, Node):
                 self.to_node(edge, grad)
             elif edge is not None:
@@ -283,6 +283,7 @@ def accumulate(leaf: Tensor, grad: Array) -> None:
         total.backend.map("add", (total, grad), total.shape, total.dtype, total)
     else:
         strides = layout.dense_like(grad.shape, leaf._array.strides)
-        if grad.storage.aliases is not None or not layout.same_layout(grad.shape, grad.strides, strides):
+        is_alike = grad.strides == strides or layout.same_layout(grad.shape, grad.strides, strides)
+        if grad.storage.aliases is not None or not is_alike:
             grad = compute.copy(grad, strides)
         capturing.assign(leaf, "_grad", Tensor(grad))

@@ -107,7 +107,7 @@ class FusedOptimizer(Optimizer, fused=True):
             values += [*map(float, row), *[0.0] * (_ROW - len(row))]
         return values
 
-    def _state_arrays(self, parameter: Tensor, names: tuple[str, ...]) -> tuple[tuple[Array, ...], Array]:
+    def _state_arrays(self, parameter: Tensor, names: tuple[str, ...]) -> tuple[list[Array], Array]:
         state, like = self.state[parameter], parameter._array
         if "step" not in state or (names and names[0] not in state):
             state.update(self._fresh_state(like, names))
@@ -115,12 +115,12 @@ class FusedOptimizer(Optimizer, fused=True):
         elif len(names) > len(self._state_names) and not state.keys() >= set(names):
             state.update({**self._fresh_state(like, names), **state})
             self._revision += 1
-        arrays = tuple([state[name]._array for name in names])
-        steps = state["step"]._array
-        dtype = dtypes.working(like.dtype)
-        if steps.backend is like.backend and all(
-            array.backend is like.backend and array.dtype is dtype and array.shape == like.shape for array in arrays
-        ):
+        arrays, steps, dtype = [], state["step"]._array, dtypes.working(like.dtype)
+        for name in names:
+            array = state[name]._array
+            if array.backend is like.backend and array.dtype is dtype and array.shape == like.shape:
+                arrays.append(array)
+        if steps.backend is like.backend and len(arrays) == len(names):
             return arrays, steps
         # The model has been moved or cast since the state was made or loaded.
         state.update(self._read_state(parameter, state))

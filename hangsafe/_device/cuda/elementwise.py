@@ -112,14 +112,13 @@ def copy(queue: Queue, source: CudaArray | Scalar, target: CudaArray) -> CudaArr
 def arranged(queue: Queue, x: CudaArray, strides: Shape, dtype: DType | None = None) -> CudaArray:
     """`x` itself if it has these dense strides and this type and is aligned for vector loads, else such a copy."""
     dtype = dtype or x.dtype
+    if x.strides == strides and x.dtype is dtype and not x.pointer % ALIGNMENT:
+        return x
     if type(x) is not CudaArray and not (x.dtype is dtype and layout.same_layout(x.shape, x.strides, strides)):
         deferring = queue.backend.deferring()  # a deferred array can be computed in that form to begin with
         x = (deferring and deferring.map("copy", (x,), x.shape, dtype, strides)) or x
-    if x.dtype is dtype and not x.pointer % ALIGNMENT:
-        if x.strides == strides:
-            return x
-        if layout.same_layout(x.shape, x.strides, strides):
-            return x.view(x.shape, strides)
+    if x.dtype is dtype and not x.pointer % ALIGNMENT and layout.same_layout(x.shape, x.strides, strides):
+        return x.view(x.shape, strides)
     return copy(queue, x, queue.empty(x.shape, dtype, strides))
 
 

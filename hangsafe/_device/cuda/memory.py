@@ -7,6 +7,8 @@ import gc
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from hangsafe._base import capturing
+
 if TYPE_CHECKING:
     from hangsafe._device.cuda.backend import CudaBackend
 
@@ -41,7 +43,8 @@ class Pool:
         if size < _LARGE or self._is_lasting:
             return self.parts[0].malloc(size)
         memory = self.parts[1 if size < _HUGE else -1].malloc(size)
-        self._high_water = max(self._high_water, self.parts[1].used_bytes() + self.parts[-1].used_bytes())
+        if capturing.thread.step is not None:
+            self._high_water = max(self._high_water, self.parts[1].used_bytes() + self.parts[-1].used_bytes())
         return memory
 
     @contextlib.contextmanager
@@ -59,7 +62,7 @@ class Pool:
         self._blocks.clear()
 
     def take_swing(self, without: Iterable[int] = ()) -> int:
-        """How far the bytes in large arrays have been above the present, less these sizes, since the last call."""
+        """How far a step's large arrays have been above the present, less these sizes, since the last call."""
         used = self.parts[1].used_bytes() + self.parts[-1].used_bytes()
         swing, self._high_water = self._high_water - used, used
         return max(swing, 0) + sum(size for size in without if size >= _LARGE)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import struct
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal
@@ -12,7 +13,7 @@ import numpy as np
 from hangsafe._device import dtypes, layout
 from hangsafe._device.cuda import elementwise, transfer
 from hangsafe._device.cuda.array import CudaArray
-from hangsafe._device.cuda.kernel import THREADS, blocks_for, kernel
+from hangsafe._device.cuda.kernel import THREADS, kernel
 from hangsafe._device.cuda.rounded import Master
 from hangsafe._device.cuda.stream import Queue
 from hangsafe._device.dtypes import DType
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 
 _FILE = "optimizer.cu"
 _CHUNK, _ROUNDS = THREADS * 8, 4  # as in the kernels
-_ENTRY_WORDS = 10
+_ENTRY = struct.Struct("10q")
 
 
 class _Table:
@@ -32,8 +33,7 @@ class _Table:
     def __init__(self, queue: Queue, chunk: int) -> None:
         self.queue, self.chunk = queue, chunk
         self.blocks = 0
-        self.entries = 0
-        self._words: list[int] = []
+        self.entries: list[bytes] = []
         self._copies: list[tuple[CudaArray, CudaArray | None]] = []  # each with where it goes back to
 
     def address(self, array: CudaArray, strides: Shape, dtype: DType, written: bool) -> int:
@@ -44,15 +44,15 @@ class _Table:
             self._copies.append((array, original if written else None))
         return self.queue.write(array) if written else self.queue.read(array)
 
-    def add(self, shape: Shape, *fields: int) -> None:
+    def add(self, shape: Shape, fields: tuple[int, ...]) -> None:
         count = math.prod(shape)
-        self._words += (self.blocks, count, *fields, *(0,) * (_ENTRY_WORDS - 2 - len(fields)))
-        self.blocks += max(blocks_for(count, self.chunk), 1)
-        self.entries += 1
+        self.entries.append(_ENTRY.pack(self.blocks, count, *fields))
+        self.blocks += -(-count // self.chunk) or 1
 
     def launch(self, op: str, name: str, template: tuple[object, ...], *arguments: Any) -> None:
-        table = self.queue.keep(transfer.upload(self.queue.outside, np.array(self._words, np.int64), dtypes.int64))
-        kernel(_FILE, name, *template)(self.queue, op, (self.blocks, 1), table, *arguments)
+        words = np.frombuffer(b"".join(self.entries), np.int64)
+        table = self.queue.keep(transfer.upload(self.queue.outside, words, dtypes.int64))
+        kernel(_FILE, name, *template)(self.queue, op, (self.blocks, 1), table, len(self.entries), *arguments)
         for copy, original in self._copies:
             if original is not None:
                 elementwise.copy(self.queue, copy, original)
@@ -82,12 +82,14 @@ def optimize(
             queue.uses_copy(master)
             masters.append(master)
             rounded = queue.write(copy.array), copy.array.dtype is dtypes.bfloat16
-        states = [table.address(array, strides, dtypes.working(dtype), True) for array in state] + [0, 0]
-        addresses = table.address(parameter, strides, dtype, True), table.address(gradient, strides, dtype, False)
-        table.add(parameter.shape, *addresses, *states[:2], queue.write(step), *rounded, group)
+        address, working = table.address, dtypes.working(dtype)
+        first = address(state[0], strides, working, True) if state else 0
+        second = address(state[1], strides, working, True) if len(state) > 1 else 0
+        values, slopes = address(parameter, strides, dtype, True), address(gradient, strides, dtype, False)
+        table.add(parameter.shape, (values, slopes, first, second, queue.write(step), *rounded, group))
     for dtype, table in tables.items():
         template = dtype, rule.capitalize()
-        table.launch("optimizer step", "optimize", template, options, skip, queue.outside.scratch, table.entries)
+        table.launch("optimizer step", "optimize", template, options, skip, queue.outside.scratch)
     for master in masters:
         master.declare_fresh()
 
@@ -96,15 +98,14 @@ def _list_arrays(queue: Queue, arrays: Sequence[CudaArray], written: bool) -> di
     tables = _tables(queue)
     for array in arrays:
         table = tables[array.dtype]
-        table.add(
-            array.shape, table.address(array, layout.dense_like(array.shape, array.strides), array.dtype, written)
-        )
+        address = table.address(array, layout.dense_like(array.shape, array.strides), array.dtype, written)
+        table.add(array.shape, (address, 0, 0, 0, 0, 0, 0, 0))
     return tables
 
 
 def scale_all(backend: CudaBackend, arrays: Sequence[CudaArray], factor: CudaArray, overflow: CudaArray | None) -> None:
     for dtype, table in _list_arrays(backend.queue(), arrays, True).items():
-        table.launch("scale gradients", "scale_all", (dtype,), factor, overflow, table.entries)
+        table.launch("scale gradients", "scale_all", (dtype,), factor, overflow)
 
 
 def total_norm(backend: CudaBackend, arrays: Sequence[CudaArray], order: float) -> CudaArray:
@@ -115,7 +116,7 @@ def total_norm(backend: CudaBackend, arrays: Sequence[CudaArray], order: float) 
     partial, start = queue.empty((sum(table.blocks for table in tables.values()),), dtypes.float64), 0
     for dtype, table in tables.items():
         part = partial.view((table.blocks,), (1,), start)
-        table.launch("gradient norm", "partial_norms", (dtype,), part, table.entries, 0 if largest else order)
+        table.launch("gradient norm", "partial_norms", (dtype,), part, 0 if largest else order)
         start += table.blocks
     total = backend.reduce("max" if largest else "sum", partial, (0,), dtypes.float64).view((), ())
     return elementwise.apply(queue, "pow", (total, 1 if largest else 1 / order), dtypes.float64, out)

@@ -58,7 +58,7 @@ class Master(NamedTuple):
 def as_filter(queue: Queue, weight: CudaArray, dtype: DType) -> CudaArray:
     """The weight as cuDNN takes it: channels-last, and of the image's type."""
     strides = channels_last(weight.shape)
-    if weight.dtype is dtype or not same_layout(weight.shape, weight.strides, strides):
+    if weight.dtype is dtype or not (weight.strides == strides or same_layout(weight.shape, weight.strides, strides)):
         return elementwise.arranged(queue, weight, strides, dtype)
     return _copy_of(queue, weight, dtype, strides)
 

@@ -9,10 +9,10 @@ from __future__ import annotations
 import collections
 import contextlib
 import ctypes
-import math
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from math import prod
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hangsafe import _native
@@ -34,6 +34,7 @@ _STAGING_WINDOW = 256 << 20
 PROGRESS, GRAPH_PROGRESS, FAULT_LABEL, FAULT_INDEX = range(4)
 
 
+_new = object.__new__
 Opener = Callable[["Queue", "Lane"], Any]
 
 
@@ -121,9 +122,14 @@ class Queue(ABC):
         return Draw(None, *(from_generator() or self.backend.generator.reserve(1)))
 
     def empty(self, shape: Shape, dtype: DType, strides: Shape | None = None) -> CudaArray:
-        memory = self.allocate(math.prod(shape) * dtype.itemsize)
-        storage = CudaStorage(memory, self)
-        return CudaArray(self.backend, storage, memory.ptr, shape, strides or row_major(shape), dtype)
+        # Calling the two constructors would take as long as all the rest.
+        array: Any = _new(CudaArray)
+        storage = array.storage = _new(CudaStorage)
+        memory = storage.memory = self.allocate(prod(shape) * dtype.itemsize)
+        storage.stream, storage.version = self, 0
+        array.backend, array.pointer, array.dtype = self.backend, memory.ptr, dtype
+        array.shape, array.strides = shape, strides or row_major(shape)
+        return array  # type: ignore[no-any-return]
 
 
 class _Lent:

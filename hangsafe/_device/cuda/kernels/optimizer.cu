@@ -69,8 +69,8 @@ struct Adam {
 };
 
 template <class T, template <class> class Rule>
-__global__ void optimize(Mark mark, const Entry* table, const double* options, const float* skip, double* scratch,
-                         int entries) {
+__global__ void optimize(Mark mark, const Entry* table, int entries, const double* options, const float* skip,
+                         double* scratch) {
   begin(mark);
   using C = Working<T>;
   if (skip && *skip != 0) return;
@@ -114,7 +114,7 @@ __global__ void optimize(Mark mark, const Entry* table, const double* options, c
 }
 
 template <class T>
-__global__ void scale_all(Mark mark, const Entry* table, const float* factor, float* overflow, int entries) {
+__global__ void scale_all(Mark mark, const Entry* table, int entries, const float* factor, float* overflow) {
   begin(mark);
   int64 first;
   Entry entry = find_entry(table, entries, first);
@@ -134,7 +134,7 @@ __global__ void scale_all(Mark mark, const Entry* table, const float* factor, fl
 
 // Each block writes its sum of |x| ^ order, or its largest |x| when `order` is 0.
 template <class T>
-__global__ void partial_norms(Mark mark, const Entry* table, double* partial, int entries, double order) {
+__global__ void partial_norms(Mark mark, const Entry* table, int entries, double* partial, double order) {
   begin(mark);
   __shared__ double shared[THREADS];
   auto merge = [order](double a, double b) { return order != 0 ? a + b : a > b || a != a ? a : b; };
