@@ -129,7 +129,7 @@ class Queue(ABC):
         storage.stream, storage.version = self, 0
         array.backend, array.pointer, array.dtype = self.backend, memory.ptr, dtype
         array.shape, array.strides = shape, strides or row_major(shape)
-        return array  # type: ignore[no-any-return]
+        return array
 
 
 class _Lent:
