@@ -31,9 +31,13 @@ OpenSpans& open_spans() {
   return *spans;
 }
 
-struct Span {
+// What Python sees, in a layout that `offsetof` is defined for.
+struct SpanObject {
   PyObject head;
   PyObject *name, *role, *key, *queue, *streams, *task, *among, *outer;  // Each may be null.
+};
+
+struct Span : SpanObject {
   int client;
   int generation;        // That of the OpenSpans that it began among.
   Work work;             // In the ring while it counts.
@@ -178,7 +182,7 @@ PyObject* make_span(PyObject* name, PyObject* role, PyObject* key, PyObject* que
   Span* span = PyObject_New(Span, span_type);
   if (!span) return nullptr;
   const PyObject head = span->head;
-  new (span) Span{head, Py_NewRef(name), Py_NewRef(role), Py_XNewRef(key), Py_XNewRef(queue)};
+  new (span) Span{{head, Py_NewRef(name), Py_NewRef(role), Py_XNewRef(key), Py_XNewRef(queue)}};
   span->client = client;
   return &span->head;
 }
@@ -227,9 +231,9 @@ void bind_spans(py::module_& module) {
                                   {"show_task", span_method<show_task>, METH_O},
                                   {}};
   static PyMemberDef members[] = {
-      {"name", T_OBJECT, offsetof(Span, name)},       {"role", T_OBJECT, offsetof(Span, role)},
-      {"streams", T_OBJECT, offsetof(Span, streams)}, {"task", T_OBJECT, offsetof(Span, task)},
-      {"among", T_OBJECT, offsetof(Span, among)},     {}};
+      {"name", T_OBJECT, offsetof(SpanObject, name)},       {"role", T_OBJECT, offsetof(SpanObject, role)},
+      {"streams", T_OBJECT, offsetof(SpanObject, streams)}, {"task", T_OBJECT, offsetof(SpanObject, task)},
+      {"among", T_OBJECT, offsetof(SpanObject, among)},     {}};
   static PyType_Slot slots[] = {{Py_tp_new, reinterpret_cast<void*>(new_span)},
                                 {Py_tp_dealloc, reinterpret_cast<void*>(free_span)},
                                 {Py_tp_methods, methods},
