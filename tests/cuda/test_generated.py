@@ -4,6 +4,7 @@ import copy
 import gc
 import os
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from hangsafe import nn
 from hangsafe._device.cuda import cublas, long_loss
 from hangsafe._device.cuda.fusion import deferring, launching, source
 from hangsafe.nn import functional as F
+from hangsafe.utils.checkpoint import checkpoint
 from tests.cuda.programs import Program
 
 pytestmark = pytest.mark.gpu
@@ -320,6 +322,21 @@ def test_a_steps_loss_and_its_gradient_share_a_pass(finish, passes, classes, mon
     for _ in range(3):
         assert_close(captured(logits), expected, 1e-2)
     assert len(launched) == 2 * passes
+
+
+def test_checkpointed_losses_let_go_of_their_logits():
+    head, hidden, target = nn.Linear(16, 2048).cuda(), randn(6, 24, 16).requires_grad_(), hs.zeros(24).long().cuda()
+    storages, most_alive = [], []
+
+    def chunk_loss(x):
+        logits = head(x)
+        storages.append(weakref.ref(logits._array.storage))
+        loss = F.cross_entropy(logits, target)
+        most_alive.append(sum(each() is not None for each in storages))
+        return loss
+
+    hs.capture(lambda: sum(checkpoint(chunk_loss, x, use_reentrant=False) for x in hidden).backward())()
+    assert max(most_alive) == 1 and len(most_alive) == 12
 
 
 def test_a_loss_with_nothing_to_count_is_not_a_number():

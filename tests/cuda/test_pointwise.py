@@ -90,9 +90,24 @@ def test_bottlenecks_store_no_wide_convolution(widths, dtype, training, stored):
     assert not compare(model, lambda model, x: [model(x)], images(widths[0]), stored, dtype)
 
 
-def test_with_no_skip(stored):
-    model = nn.Sequential(conv_norm(64, 256), nn.ReLU(), conv_norm(256, 64))
-    assert not compare(model, lambda model, x: [model(x)], images(64), stored)
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.SiLU])
+def test_with_no_skip(activation, stored):
+    model = nn.Sequential(conv_norm(64, 256), activation(), conv_norm(256, 64))
+    wide = compare(model, lambda model, x: [model(x)], images(64), stored)
+    assert len(wide) == 2 * (activation is nn.SiLU)  # its gradient reads that of the second convolution
+
+
+def test_the_pixels_past_the_end_do_not_overflow_into_the_filters_gradient():
+    model, x = conv_norm(64, 256).cuda(), 1 + 0.05 * images(64)
+    nn.init.constant_(model[1].bias, 8)  # the ReLU lets all through, and a pixel of zeros is far from the mean
+
+    def step(x):
+        with hs.autocast("cuda", dtype=hs.float16):
+            out = F.relu(model(x))
+        out.backward((out.detach() - 8) * 128)
+
+    hs.capture(step)(x)
+    assert model[0].weight.grad.isfinite().all().item()
 
 
 def kept_past_the_optimizer(model, x):
@@ -123,8 +138,10 @@ def with_a_changed_gradient(model, x):
     return [F.relu(model[1](y))]
 
 
-def with_another_activation(model, x):
-    return [F.silu(model(x))]
+def with_a_gradient_that_reads_it(model, x):
+    y = model[0](x)
+    z = F.relu(model[1](y))
+    return [z * y.sigmoid() + z]
 
 
 @pytest.mark.parametrize(
@@ -135,8 +152,11 @@ def with_another_activation(model, x):
         with_a_second_reader,
         normalized_in_part,
         with_a_changed_gradient,
-        with_another_activation,
+        with_a_gradient_that_reads_it,
     ],
 )
-def test_a_convolution(forward, stored):
+def test_a_convolution(forward, stored, monkeypatch):
+    monkeypatch.setattr(
+        backends.get("cuda").gpu, "shared_bytes", 99 << 10
+    )  # the least of any GPU that has these kernels
     compare(conv_norm(64, 256), forward, images(64), stored)

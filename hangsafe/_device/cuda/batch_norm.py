@@ -126,7 +126,8 @@ def batch_norm_apply(
     backend: CudaBackend, x: CudaArray, statistics: CudaArray, skip: Any, relu: bool, need_mask: bool
 ) -> tuple[CudaArray, CudaArray | None]:
     queue, deferring = backend.queue(), backend.deferring()
-    if deferring and skip is None and not relu and deferring.is_large(x.shape):  # so that any activation can join it
+    if deferring and skip is None and not relu and deferring.is_large(x.shape) and not factors_of(x):
+        # A generated kernel does it, so that any activation can join it.
         mean, _, scale, bias = _rows(statistics)
         scaled = _each("mul", _each("sub", x, mean), scale)
         return _as_deferred_image(backend, "add", (scaled, bias), x), None
@@ -153,7 +154,7 @@ def batch_norm_sums(
     need_output: bool,
 ) -> NormGradients:
     queue, deferring = backend.queue(), backend.deferring()
-    if deferring and mask is None and any(deferring.is_deferred(g) and not factors_of(g) for g in grads):
+    if deferring and mask is None and not any(map(factors_of, (x, *grads))) and any(map(deferring.is_deferred, grads)):
         return _deferred_sums(backend, grads, x, statistics)
     grad, more, channels = grads[0], grads[1] if len(grads) > 1 else None, x.shape[1]
     fused = deferring and pointwise_norm.plan(queue, "norm_sums", (x, grad, more), bool(mask))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from hangsafe import _native
 from hangsafe._device.cuda import compiler
@@ -38,15 +38,23 @@ def _parameter_codes(file: str, name: str) -> bytes:
     return "".join(codes).encode()
 
 
-class _Loaded(dict["Gpu", tuple[int, int, int, int, bytes]]):
-    """For each GPU: cuLaunchKernelEx, the function, its threads, its bytes of shared memory, and its parameters."""
+class _Function(NamedTuple):
+    """As `_native.launch_kernel` reads it."""
 
-    def __init__(self, file: str, instance: str, launch: tuple[int, int, bytes]) -> None:
-        self._file, self._instance, self._launch = file, instance, launch
+    entry_point: int  # cuLaunchKernelEx
+    handle: int
+    threads: int
+    shared_bytes: int
+    parameter_codes: bytes
 
-    def __missing__(self, gpu: Gpu) -> tuple[int, int, int, int, bytes]:
-        function = gpu.load(self._file, self._instance, self._launch[1])
-        return self.setdefault(gpu, (gpu.launch_address, function, *self._launch))
+
+class _Loaded(dict["Gpu", _Function]):
+    def __init__(self, file: str, instance: str, function: _Function) -> None:
+        self._file, self._instance, self._function = file, instance, function
+
+    def __missing__(self, gpu: Gpu) -> _Function:
+        handle = gpu.load(self._file, self._instance, self._function.shared_bytes)
+        return self.setdefault(gpu, self._function._replace(entry_point=gpu.launch_address, handle=handle))
 
 
 class Kernel:
@@ -58,13 +66,13 @@ class Kernel:
 
     def __init__(self, file: str, name: str, template: Sequence[object], threads: int, shared_bytes: int) -> None:
         instance = f"{name}<{', '.join(map(_spell, template))}>"
-        self.loaded = _Loaded(file, instance, (threads, shared_bytes, _parameter_codes(file, name)))
+        self.loaded = _Loaded(file, instance, _Function(0, 0, threads, shared_bytes, _parameter_codes(file, name)))
 
     __call__ = _native.launch_kernel
 
     def resident_blocks(self, gpu: Gpu) -> int:
         """How many of its blocks a multiprocessor holds at once."""
-        return gpu.resident_blocks(*self.loaded[gpu][1:3])
+        return gpu.resident_blocks(self.loaded[gpu].handle, self.loaded[gpu].threads)
 
 
 @cache

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from hangsafe._device import dtypes
 from hangsafe._device.cuda import reduction
@@ -37,8 +37,12 @@ class _Pass:
         grad, out = wanted or (None, None)
         (rows, classes), pitch = logits.shape, logits.strides[0]
         width, losses = pack_width(pitch, logits.dtype), queue.empty((rows,), dtypes.float32)
-        # Two blocks share a multiprocessor, so that one reads while the other writes.
-        room = min(classes * logits.dtype.itemsize, queue.gpu.shared_bytes // 2 - 1024) if out else 0
+        # Two blocks share a multiprocessor, so that one reads while the other writes. Each size loads a module.
+        room = (
+            min(1 << (classes * logits.dtype.itemsize - 1).bit_length(), queue.gpu.shared_bytes // 2 - 1024)
+            if out
+            else 0
+        )
         launch = kernel(_FILE, "long_cross_entropy", logits.dtype, width, _PACKS, threads=_THREADS, shared_bytes=room)
         options = classes, pitch, self.ignored, self.per_row, room // (width * logits.dtype.itemsize)
         op = "cross_entropy backward" if out else "cross_entropy"
@@ -50,7 +54,8 @@ class _Pass:
         return total
 
 
-class Saved(NamedTuple):
+@dataclass(eq=False)
+class Saved:
     arrays: tuple[CudaArray, CudaArray, CudaArray]  # the logits as they were given, the labels and the divisor
     run: _Pass
     loss: CudaArray
@@ -79,11 +84,14 @@ def forward(
     arrays, deferring = (_rows(queue, logits), target, divisor), queue.backend.deferring() if need_gradient else None
     shape, strides = (target.shape, (1,)) if run.per_row else ((), ())
     loss = (deferring and deferring.call(run, arrays, shape, strides, dtypes.float32)) or run(queue, *arrays)
-    return loss, Saved((logits, target, divisor), run, loss)
+    saved = Saved((logits, target, divisor), run, loss)
+    if deferring:  # a checkpoint's first run, or a loss that is only logged, has no backward
+        deferring.compute_without(loss, saved)
+    return loss, saved
 
 
 def backward(queue: Queue, grad: CudaArray, saved: Saved) -> CudaArray:
-    (given, target, divisor), run, loss = saved
+    (given, target, divisor), run, loss = saved.arrays, saved.run, saved.loss
     deferring = queue.backend.deferring()
     waiting = deferring and deferring.arguments_of(loss, run)
     logits = waiting[0] if waiting else _rows(queue, given)

@@ -23,7 +23,7 @@ from hangsafe._device.layout import Shape, channels_last
 
 BLOCK_FILTERS = 256
 _PLAIN = Convolution((1, 1), (0, 0), (1, 1), 1)
-_WARPS, _FILTERS_A_WARP, _RESIDENT, _STAGES = 8, 32, 2, 3
+_WARPS, _FILTERS_A_WARP, _RESIDENT = 8, 32, 2
 # A tile's pixels, by input channels. From 256 on, cuDNN is faster by as much as the saved pass takes.
 _TILES = {64: 128, 128: 64}
 _LEAST_TILES = 4  # for each block, to pay for loading its filters
@@ -49,8 +49,10 @@ def plan_for(image: Shape, weight: Shape, conv: Convolution, dtype: DType, gpu: 
     rows = _RESIDENT * gpu.multiprocessors // columns
     if not rows or blocks_for(math.prod(image) // depth, tile) < _LEAST_TILES * rows:
         return None
-    template, shared = (dtype, across, tile, _STAGES, depth), _STAGES * tile * (depth + 8) * dtype.itemsize
-    launch = kernel("pointwise_conv.cu", "pointwise_conv", *template, shared_bytes=shared)
+    stage = tile * (depth + 8) * dtype.itemsize
+    stages = min(gpu.shared_bytes // (_RESIDENT * stage), 3)
+    template = dtype, across, tile, stages, depth
+    launch = kernel("pointwise_conv.cu", "pointwise_conv", *template, shared_bytes=stages * stage)
     return Plan(launch, (columns, rows), rows * _WARPS // across, not filters % BLOCK_FILTERS)
 
 

@@ -37,6 +37,8 @@ def plan(queue: Queue, name: str, images: Sequence[CudaArray | None], *flags: bo
     # Storing one image can store a convolution that it reads, so the others are settled first.
     images = [x and (x if factors_of(x) else as_image(queue, x)) for x in images]
     pairs = [(x and factors_of(x)) or (x, None) for x in images]
+    if not any(weight for _, weight in pairs):
+        return None
     depths = [_ABSENT if x is None else weight.shape[1] if weight else _STORED for x, weight in pairs]
     like, gpu = next(x for x in images if x), queue.gpu
     channels, pixels = like.shape[1], math.prod(like.shape) // like.shape[1]

@@ -109,6 +109,7 @@ def avg_pool2d_backward(backend: CudaBackend, grad: CudaArray, window: Window, s
     return _resample(backend, "avg_pool2d backward", grad, shape, pool_links, [(window, 0), (window, 1)])
 
 
+@lru_cache(maxsize=512)
 def _only_repeats(mode: Resize, scale: float, inputs: int, outputs: int) -> bool:
     times, rest = divmod(outputs, inputs)
     return not rest and [*resize_links(mode, scale, inputs, outputs)] == [(at, at // times, 1) for at in range(outputs)]

@@ -42,7 +42,7 @@ def update(op: str, target: Tensor, function: Callable[..., Tensor], *others: An
         if fits and x.dtype.is_floating_point and x.storage.aliases is None:
             x.backend.map(kernel, (x, y), x.shape, x.dtype, x)
             return target
-    if not (target._requires_grad and state.grad) and not needs_history(*others):
+    if not needs_history(target, *others):
         if target._pending is not None and not target._requires_grad:
             target._become(_fitted(op, target, function(target, *others)))
             return target
@@ -91,7 +91,10 @@ def overwriting(name: str, function: Callable[..., Tensor]) -> Callable[..., Ten
 
 
 def needs_history(*operands: object) -> bool:
-    return state.grad and any(isinstance(operand, Tensor) and operand._requires_grad for operand in operands)
+    for operand in operands:
+        if isinstance(operand, Tensor) and operand._requires_grad:
+            return state.grad
+    return False
 
 
 def writable(op: str, target: Tensor, overlap_ok: bool = False) -> Array:

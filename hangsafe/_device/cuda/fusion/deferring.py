@@ -59,6 +59,7 @@ class Deferring:
         self._lock = threading.RLock()
         self._storages: list[weakref.ref[DeferredStorage]] = []
         self._sums: list[weakref.ref[Reduce]] = []  # down columns: each waits for a kernel that passes over its input
+        self._abandoned: list[weakref.ref[Value]] = []  # calls that have nothing left to wait for
 
     def is_deferred(self, x: CudaArray | Scalar) -> bool:
         return isinstance(x, DeferredArray) and x.storage.value is not None and x.storage.owner is self
@@ -67,6 +68,9 @@ class Deferring:
         return math.prod(shape) >= FEWEST_ELEMENTS
 
     def _takes(self, count: int, operands: Sequence[CudaArray | Scalar]) -> bool:
+        while self._abandoned:
+            if (value := self._abandoned.pop()()) is not None:
+                self.settle(value)
         if not count or (count < FEWEST_ELEMENTS and not any(map(self.is_deferred, operands))):
             return False
         for x in operands:
@@ -196,11 +200,17 @@ class Deferring:
     def call(
         self, run: Run, arrays: Sequence[CudaArray], shape: Shape, strides: Shape, dtype: DType
     ) -> CudaArray | None:
-        """Stands for `run(queue, *arrays)`. The arrays are in memory."""
+        """Stands for `run(queue, *arrays)`."""
+        _ = [x.pointer for x in arrays]
         if not self._takes(math.prod(arrays[0].shape), arrays):
             return None
         with self._lock:
             return self._array(Call(self, shape, strides, dtype, run, arrays))
+
+    def compute_without(self, x: CudaArray, awaited: object) -> None:
+        """Has `x` computed soon after `awaited` is gone, so that it does not keep its operands alive for nothing."""
+        if isinstance(x, DeferredArray) and (value := x.storage.value) is not None:
+            weakref.finalize(awaited, self._abandoned.append, weakref.ref(value))
 
     def arguments_of(self, x: CudaArray, run: Run) -> list[CudaArray] | None:
         """The arrays, if `x` is the whole result of a call of `run` that has not been made."""
@@ -320,6 +330,8 @@ def _finish(queue: Queue, value: Value, made: CudaArray) -> None:
         storage.memory, storage.address, storage.stream = made.storage.memory, made.pointer, queue
         queue.adopt(storage)
         storage.value = None
+        if (moments := made.storage.moments) is not None:
+            storage.moments = moments._replace(version=storage.version)
         made = DeferredArray(storage, 0, value.shape, value.strides, value.dtype)
         for user in value.users:
             storage.launch_before_overwrite(user)

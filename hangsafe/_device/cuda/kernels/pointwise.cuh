@@ -13,6 +13,7 @@ constexpr int STORED = 0, ABSENT = -1;
 template <int ACROSS_, int PIXELS_, int STAGES_>
 struct Walk {
   static constexpr int ACROSS = ACROSS_, PIXELS = PIXELS_, STAGES = STAGES_, DOWN = THREADS / 32 / ACROSS;
+  static_assert(STAGES >= 2);
   int64 pixels;
   int channels;
   int lane = threadIdx.x % 32, tier = threadIdx.x / 32 / ACROSS;

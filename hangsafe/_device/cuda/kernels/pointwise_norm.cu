@@ -129,9 +129,10 @@ __global__ void __launch_bounds__(THREADS, 1)
     for (int i = 0; i < 2 * V; ++i) grads[i / V][i % V] = gradient(i % V, grads[i / V][i % V], values[i / V][i % V]);
     put(walk, out, pixel, grads);
     if constexpr (LEARNS) {
+      // Past the end the image is zero, but what was made of that may have overflowed.
       Pack<unsigned, V / 2> b[2] = {packed<T>(grads[0]), packed<T>(grads[1])};
 #pragma unroll
-      for (int i = 0; i < V; ++i) b[i / 4][i % 4] = transposed(b[i / 4][i % 4]);
+      for (int i = 0; i < V; ++i) b[i / 4][i % 4] = transposed(pixel + i / 4 * 8 < pixels ? b[i / 4][i % 4] : 0);
       const T* start = image.rows + (row + walk.lane % 8 + walk.lane / 16 * 8) * image.PITCH + walk.lane / 8 % 2 * 8;
 #pragma unroll
       for (int step = 0; step < STEPS; ++step) {
