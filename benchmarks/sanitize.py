@@ -18,7 +18,7 @@ import cupy
 import hangsafe as hs
 from hangsafe import nn, optim
 from hangsafe._device import backends
-from hangsafe._device.cuda import attention, compiler, cudnn_plans, driver, memory
+from hangsafe._device.cuda import attention, compiler, cublas, cublas_lt, cudnn_plans, driver, memory
 from hangsafe.nn import functional as F
 
 launched: set[str] = set()
@@ -36,10 +36,11 @@ def unpool() -> None:
     memory.Pool.malloc, driver.Gpu.load = malloc, load
 
 
-def leave_out_cudnn() -> None:
-    """Its kernels are not ours to check, and racecheck faults in some of them."""
+def leave_out_libraries() -> None:
+    """The kernels of cuDNN and cuBLAS are not ours to check, and racecheck faults in some of them."""
     cudnn_plans.convolve = lambda queue, problem, addresses: False
     attention.build = lambda queue, problem: None
+    cublas_lt.multiply = cublas.gemm = lambda *arguments: True
 
 
 def train(channels: int, size: tuple[int, int], dtype: Any, rule: Any) -> None:
@@ -101,7 +102,7 @@ def train_fused() -> None:
 
 def main() -> int:
     unpool()
-    leave_out_cudnn()
+    leave_out_libraries()
     train(16, (75, 59), hs.float16, optim.SGD)
     train(32, (35, 51), hs.bfloat16, optim.AdamW)
     train(64, (43, 27), hs.float16, optim.SGD)

@@ -11,7 +11,7 @@ import pytest
 
 import hangsafe as hs
 from hangsafe import nn
-from hangsafe._device.cuda import cublas, long_loss
+from hangsafe._device.cuda import cublas, long_loss, unfolding
 from hangsafe._device.cuda.fusion import deferring, launching, source
 from hangsafe.nn import functional as F
 from hangsafe.utils.checkpoint import checkpoint
@@ -248,6 +248,19 @@ def test_a_step_leaves_no_memory_to_the_garbage_collector():
         gc.enable()
 
 
+@pytest.mark.parametrize("others", [0, 1])
+def test_a_first_layers_image_is_unfolded_once_unless_another_comes_between(others, monkeypatch):
+    unfolded, unfold = [], unfolding.Unfolding._unfold
+    monkeypatch.setattr(unfolding.Unfolding, "_unfold", lambda *args: unfolded.append(args[2].shape) or unfold(*args))
+
+    def loss(layer, *images):
+        return sum(layer(x).float().sin().sum() for x in images)
+
+    images = [randn(2, 3, 9, 8) for _ in range(1 + others)]
+    train_both(nn.Conv2d(3, 16, 3).cuda(), loss, *images, dtype=hs.float16, tolerance=1e-2)
+    assert unfolded.count((2, 3, 9, 8)) == 2 * len(images) + 2 * (1 + 2 * others)  # uncaptured, and then two runs
+
+
 class Excited(nn.Module):
     def __init__(self):
         super().__init__()
@@ -309,8 +322,8 @@ def test_cross_entropy_on_long_rows(dtype):
 )
 def test_a_steps_loss_and_its_gradient_share_a_pass(finish, passes, classes, monkeypatch):
     logits, target = randn(5, classes, dtype=hs.bfloat16) * 4, hs.tensor([4, -100, classes - 1, 0, 2048]).cuda()
-    launched, launch = [], long_loss._Pass.launch
-    monkeypatch.setattr(long_loss._Pass, "launch", lambda *args: launched.append(1) or launch(*args))
+    launched, launch = [], long_loss._Loss.of_rows
+    monkeypatch.setattr(long_loss._Loss, "of_rows", lambda *args: launched.append(1) or launch(*args))
 
     def step(x):
         x = x.detach().requires_grad_()
@@ -322,6 +335,36 @@ def test_a_steps_loss_and_its_gradient_share_a_pass(finish, passes, classes, mon
     for _ in range(3):
         assert_close(captured(logits), expected, 1e-2)
     assert len(launched) == 2 * passes
+
+
+@pytest.mark.parametrize("classes", [2051, 70000])
+@pytest.mark.parametrize("holder", [None, "tensor", "view", "deferred op", "other loss", "retained graph"])
+def test_the_gradient_overwrites_logits_that_nothing_holds(holder, classes, monkeypatch):
+    head, hidden, target = nn.Linear(16, classes).cuda(), randn(16, 16), hs.arange(16).cuda() * 128
+    in_place, launch = [], long_loss._Loss.of_rows
+
+    def of_rows(loss, queue, logits, *others):
+        in_place.extend(out.pointer == logits.pointer for out in others[3:])
+        return launch(loss, queue, logits, *others)
+
+    def step():
+        head.zero_grad()
+        with hs.autocast("cuda", dtype=hs.float16):
+            logits = head(hidden)
+            loss = F.cross_entropy(logits, target)
+            loss = loss + logits.square().mean() if holder == "other loss" else loss
+            kept = {"tensor": logits, "view": logits[3], "deferred op": logits.detach() + 1}.get(holder, hidden)
+        del logits
+        (loss * 100).backward(retain_graph=holder == "retained graph")
+        if holder == "retained graph":
+            (loss * 100).backward()
+        return [loss.detach(), kept.detach() * 1, head.weight.grad]
+
+    expected, captured = step(), hs.capture(step)
+    monkeypatch.setattr(long_loss._Loss, "of_rows", of_rows)
+    for _ in range(3):
+        assert_close(captured(), expected, 5e-3)
+    assert in_place[0] or holder
 
 
 def test_checkpointed_losses_let_go_of_their_logits():

@@ -9,7 +9,7 @@ import pytest
 
 # Each new kernel takes a compile, so of these files only some tests are run.
 SOME = {
-    "cuda/test_generated.py": "layer or pairs or thread or marked or outlives or garbage or let_go",
+    "cuda/test_generated.py": "layer or pairs or thread or marked or outlives or garbage or let_go or None-2051",
     "cuda/test_pointwise.py": "widths0 or optimizer",
 }
 

@@ -1,4 +1,4 @@
-"""Compiles every kernel with the NVRTC at hand, which needs no GPU: `python -m hangsafe.backends.cuda.compile_all`."""
+"""Compiles every kernel with the NVRTC at hand, which needs no GPU: `python -m hangsafe._device.cuda.compile_all`."""
 
 from __future__ import annotations
 
@@ -6,18 +6,18 @@ import re
 import sys
 
 from hangsafe._device.cuda import compiler
-from hangsafe._device.cuda.elementwise import QUICK
 from hangsafe._device.elementwise import ARITY
 
 _ARCHITECTURES = (75, 90)  # the oldest that is supported, and one that has the tensor-core instructions
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
+_QUICK_OPS = re.findall(r"^OP\((quick_\w+)", compiler.source("ops.cuh"), re.MULTILINE)
 _INTEGER_OPS = ("copy", "abs", "add", "floor_divide", "remainder", "pow", "maximum", "lt", "where", "bitwise_not")
 
 # Template arguments for each kernel. {T} stands for each floating-point type.
 _INSTANCES = {
     "elementwise": [
         *(f"op_{op}, float32, 4, 2, float16, float32, Constant, bfloat16" for op in ARITY),
-        *(f"op_quick_{op}, float32, 8, 1, bfloat16, bfloat16, Constant, bfloat16" for op in QUICK),
+        *(f"op_{op}, float32, 8, 1, bfloat16, bfloat16, Constant, bfloat16" for op in _QUICK_OPS),
         *(
             f"op_{op}, {t}, 1, 1, {t}, {t}, {t}, {t}"
             for op in _INTEGER_OPS

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 ALIGNMENT = 16
 _REALS, _INTEGERS = struct.Struct("3d"), struct.Struct("3q")
-QUICK = frozenset({"sigmoid", "silu", "gelu", "gelu_tanh", "silu_backward", "gelu_backward", "gelu_tanh_backward"})
+_QUICK = frozenset({"sigmoid", "silu", "gelu", "gelu_tanh", "silu_backward", "gelu_backward", "gelu_tanh_backward"})
 _Operand = tuple[DType, Shape, Shape, bool]  # type, shape, strides, and whether it is aligned
 
 
@@ -35,7 +35,7 @@ class _Plan(NamedTuple):
 
 def kernel_op(op: str, dtype: DType) -> str:
     """The op's name in ops.cuh, which has quicker forms of some for 16-bit results."""
-    return f"quick_{op}" if op in QUICK and dtype.itemsize == 2 else op
+    return f"quick_{op}" if op in _QUICK and dtype.itemsize == 2 else op
 
 
 def collapse(shape: Shape, all_strides: Sequence[Shape], order: Sequence[int]) -> list[list[int]]:

@@ -17,47 +17,47 @@ _FEWEST_CLASSES = 2048  # for a block to take a row
 _MOST_PADDING = 64
 _THREADS, _PACKS = 512, 4
 
-_Gradients = tuple[CudaArray, CudaArray]  # the loss's, and where that of the logits goes
 
+@dataclass
+class _Loss:
+    """The options of one loss. Calling it computes the loss alone."""
 
-class _Pass:
-    """A launch over the logits, which takes on any gradient that is `wanted` by then."""
+    ignored: int
+    per_row: bool
 
-    def __init__(self, ignored: int, per_row: bool) -> None:
-        self.ignored, self.per_row = ignored, per_row
-        self.wanted: _Gradients | None = None
+    def __call__(self, queue: Queue, *arrays: CudaArray) -> CudaArray:
+        return self.reduced(queue, self.of_rows(queue, *arrays))
 
-    def __call__(self, queue: Queue, logits: CudaArray, target: CudaArray, divisor: CudaArray) -> CudaArray:
-        wanted, self.wanted = self.wanted, None
-        return self.launch(queue, logits, target, divisor, wanted)
-
-    def launch(
-        self, queue: Queue, logits: CudaArray, target: CudaArray, divisor: CudaArray, wanted: _Gradients | None
+    def of_rows(
+        self,
+        queue: Queue,
+        logits: CudaArray,
+        target: CudaArray,
+        divisor: CudaArray,
+        grad: CudaArray | None = None,
+        out: CudaArray | None = None,
     ) -> CudaArray:
-        grad, out = wanted or (None, None)
-        (rows, classes), pitch = logits.shape, logits.strides[0]
+        """Given the loss's gradient, it also writes that of the logits to `out`."""
+        (rows, classes), pitch, size = logits.shape, logits.strides[0], logits.dtype.itemsize
         width, losses = pack_width(pitch, logits.dtype), queue.empty((rows,), dtypes.float32)
         # Two blocks share a multiprocessor, so that one reads while the other writes. Each size loads a module.
-        room = (
-            min(1 << (classes * logits.dtype.itemsize - 1).bit_length(), queue.gpu.shared_bytes // 2 - 1024)
-            if out
-            else 0
-        )
+        room = min(1 << (classes * size - 1).bit_length(), queue.gpu.shared_bytes // 2 - 1024) if out else 0
         launch = kernel(_FILE, "long_cross_entropy", logits.dtype, width, _PACKS, threads=_THREADS, shared_bytes=room)
-        options = classes, pitch, self.ignored, self.per_row, room // (width * logits.dtype.itemsize)
+        options = classes, pitch, self.ignored, self.per_row, room // (width * size)
         op = "cross_entropy backward" if out else "cross_entropy"
         launch(queue, op, (rows, 1), logits, target, divisor, losses, grad, out, *options)
-        if self.per_row:
-            return losses
-        total = queue.empty((), dtypes.float32)
-        reduction.reduce_middle(queue, "sum", losses, total, dtypes.float32, rows, 1, 1.0)
-        return total
+        return losses
+
+    def reduced(self, queue: Queue, losses: CudaArray) -> CudaArray:
+        out, length = queue.empty(losses.shape if self.per_row else (), dtypes.float32), losses.shape[0]
+        reduction.reduce_middle(queue, "sum", losses, out, dtypes.float32, 1 if self.per_row else length, 1, 1.0)
+        return out
 
 
 @dataclass(eq=False)
 class Saved:
     arrays: tuple[CudaArray, CudaArray, CudaArray]  # the logits as they were given, the labels and the divisor
-    run: _Pass
+    run: _Loss
     loss: CudaArray
 
 
@@ -78,7 +78,7 @@ def _rows(queue: Queue, logits: CudaArray) -> CudaArray:
 def forward(
     queue: Queue, logits: CudaArray, target: CudaArray, ignored: int, how: LossReduction, need_gradient: bool
 ) -> tuple[CudaArray, Saved]:
-    run, divisor = _Pass(ignored, how == "none"), queue.empty((), dtypes.float32)
+    run, divisor = _Loss(ignored, how == "none"), queue.empty((), dtypes.float32)
     count = kernel(_FILE, "count_labels", dtypes.float32, threads=_THREADS)
     count(queue, "cross_entropy", (1, 1), target, divisor, queue.outside.fault, *logits.shape, ignored, how == "mean")
     arrays, deferring = (_rows(queue, logits), target, divisor), queue.backend.deferring() if need_gradient else None
@@ -91,17 +91,28 @@ def forward(
 
 
 def backward(queue: Queue, grad: CudaArray, saved: Saved) -> CudaArray:
-    (given, target, divisor), run, loss = saved.arrays, saved.run, saved.loss
-    deferring = queue.backend.deferring()
-    waiting = deferring and deferring.arguments_of(loss, run)
-    logits = waiting[0] if waiting else _rows(queue, given)
-    (rows, classes), pitch = logits.shape, logits.strides[0]
-    out = queue.empty((rows, pitch), logits.dtype).view(logits.shape, logits.strides)
-    if waiting:
-        run.wanted = grad, out
-        _ = loss.pointer
-    if not waiting or run.wanted:  # or another thread has just computed the loss
-        run.launch(queue, logits, target, divisor, (grad, out))
+    (given, target, divisor), run, deferring = saved.arrays, saved.run, queue.backend.deferring()
+    waiting = deferring and deferring.arguments_of(saved.loss, run)
+    arrays = waiting[0] if waiting else _rows(queue, given), target, divisor, grad
+    (rows, classes), pitch, dtype = arrays[0].shape, arrays[0].strides[0], arrays[0].dtype
+    losses: list[CudaArray] = []
+
+    def gradient(queue: Queue, *arrays: CudaArray, in_place: bool = False) -> CudaArray:
+        logits, target, divisor, grad = arrays
+        room = logits if in_place else queue.empty((rows, pitch), dtype)
+        losses.append(run.of_rows(queue, logits, target, divisor, grad, room))
+        return room
+
+    def loss(queue: Queue) -> CudaArray:
+        _ = padded.pointer
+        return run.reduced(queue, losses[0])
+
+    # By the time that the gradient is needed, autograd has let go of the logits, and it can take their place.
+    put_off = deferring and deferring.call(gradient, arrays, (rows, pitch), (pitch, 1), dtype, may_overwrite=True)
+    padded = put_off or gradient(queue, *arrays)
+    if deferring and waiting:
+        deferring.compute_by(saved.loss, loss)
+    out = padded.view((rows, classes), (pitch, 1))
     if pitch != classes:
         out = queue.backend.map("copy", (out,), out.shape, out.dtype)
     return out if out.dtype is given.dtype else queue.backend.map("copy", (out,), out.shape, given.dtype)

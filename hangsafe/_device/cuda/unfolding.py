@@ -33,8 +33,15 @@ class Unfolding(NamedTuple):
         return self.weight[0], depth, blocks_for(self.weight[2], self.rows), 1
 
     def image(self, queue: Queue, x: CudaArray, output: Shape) -> CudaArray:
-        _, depth, taps, _ = self.filter_shape
-        return self._unfold(queue, x, (x.shape[0], depth, output[2] + taps - 1, output[3]), self.conv.padding)
+        """A step keeps the latest until it is asked for again, as it is for the weight's gradient."""
+        deferring, (_, depth, taps, _) = queue.backend.deferring(), self.filter_shape
+        key = self, x.storage, x.storage.version, x.pointer, x.shape
+        kept = deferring.unfolded if deferring and not x.storage.exported else {}
+        if key in kept:
+            return kept.pop(key)
+        kept.clear()
+        kept[key] = self._unfold(queue, x, (x.shape[0], depth, output[2] + taps - 1, output[3]), self.conv.padding)
+        return kept[key]
 
     def filter(self, queue: Queue, weight: CudaArray) -> CudaArray:
         return self._unfold(queue, weight, self.filter_shape, (0, 0))

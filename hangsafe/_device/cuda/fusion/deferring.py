@@ -59,6 +59,7 @@ class Deferring:
         self._lock = threading.RLock()
         self._storages: list[weakref.ref[DeferredStorage]] = []
         self._sums: list[weakref.ref[Reduce]] = []  # down columns: each waits for a kernel that passes over its input
+        self.unfolded: dict[object, CudaArray] = {}  # see unfolding.py
         self._abandoned: list[weakref.ref[Value]] = []  # calls that have nothing left to wait for
 
     def is_deferred(self, x: CudaArray | Scalar) -> bool:
@@ -198,14 +199,28 @@ class Deferring:
         return sums and sums.view(shape, layout.strides_in_order(shape, layout.axis_order(body.strides)))
 
     def call(
-        self, run: Run, arrays: Sequence[CudaArray], shape: Shape, strides: Shape, dtype: DType
+        self,
+        run: Run,
+        arrays: Sequence[CudaArray],
+        shape: Shape,
+        strides: Shape,
+        dtype: DType,
+        may_overwrite: bool = False,
     ) -> CudaArray | None:
         """Stands for `run(queue, *arrays)`."""
         _ = [x.pointer for x in arrays]
         if not self._takes(math.prod(arrays[0].shape), arrays):
             return None
         with self._lock:
-            return self._array(Call(self, shape, strides, dtype, run, arrays))
+            value = Call(self, shape, strides, dtype, run, arrays)
+            value.may_overwrite = may_overwrite
+            return self._array(value)
+
+    def compute_by(self, x: CudaArray, run: Run) -> None:
+        """If `x` is a call that has not been made, it lets go of its arrays, and stands for `run(queue)`."""
+        with self._lock:
+            if isinstance(x, DeferredArray) and isinstance(value := x.storage.value, Call):
+                value.run, value.operands = run, ()
 
     def compute_without(self, x: CudaArray, awaited: object) -> None:
         """Has `x` computed soon after `awaited` is gone, so that it does not keep its operands alive for nothing."""
@@ -238,6 +253,8 @@ class Deferring:
                 passed.add(value.dtype)
                 access = space.through(access, value.axes, operand.offset)
                 value = operand.source
+            if isinstance(value, Call):
+                self.settle(value)
             source = (value.array or already_stored(value)) if value else None
             if (
                 source is not None
@@ -276,7 +293,7 @@ class Deferring:
 
     def _compute(self, queue: Queue, root: Value, into: CudaArray | None) -> None:
         if isinstance(root, Call):
-            _finish(queue, root, root.run(queue, *root.arrays()))
+            _finish(queue, root, root.make(queue))
         while root.array is None:
             try:
                 if isinstance(root, Patchwork) and not root.windows:
@@ -316,6 +333,7 @@ class Deferring:
 
     def finish(self) -> None:
         """Computes whatever outlives the step, newest first, since its kernel may store older values on the way."""
+        self.unfolded.clear()
         while self._storages:
             if (storage := self._storages.pop()()) is not None:
                 storage.settle()

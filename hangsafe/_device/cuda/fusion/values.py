@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 from hangsafe._device import layout
 from hangsafe._device.cuda.array import CudaArray, CudaStorage
 from hangsafe._device.cuda.elementwise import collapse
+from hangsafe._device.cuda.stream import Queue
 from hangsafe._device.dtypes import DType
 from hangsafe._device.interface import Scalar
 from hangsafe._device.layout import Shape
@@ -147,7 +148,12 @@ class Patchwork(Value):
 
 
 class Call(Value):
-    """What `run` makes of a queue and some arrays in memory. It waits because a later op may do its work on the way."""
+    """What `run` makes of a queue and some arrays in memory. It waits because a later op may do its work on the way.
+
+    With `may_overwrite`, `run` is told by `in_place` whether the first array is of no use to anything else.
+    """
+
+    may_overwrite = False
 
     def __init__(
         self, owner: Deferring, shape: Shape, strides: Shape, dtype: DType, run: Run, arrays: Sequence[CudaArray]
@@ -157,6 +163,22 @@ class Call(Value):
 
     def arrays(self) -> list[CudaArray]:
         return [cast(CudaArray, source.array) for source in self.sources()]
+
+    def make(self, queue: Queue) -> CudaArray:
+        options = {"in_place": self._is_last_to_hold(self.sources()[0], queue)} if self.may_overwrite else {}
+        return self.run(queue, *self.arrays(), **options)
+
+    @staticmethod
+    def _is_last_to_hold(stored: Value, queue: Queue) -> bool:
+        """Lets go of the storage for a moment, but not of its memory, to see whether it dies."""
+        x = cast(CudaArray, stored.array)
+        if x.storage.stream is not queue or x.storage.readers:
+            return False
+        storage, memory, view = weakref.ref(x.storage), x.storage.memory, (x.pointer, x.shape, x.strides, x.dtype)
+        del x, stored.array
+        held = storage()
+        stored.array = CudaArray(queue.backend, held or CudaStorage(memory, queue), *view)
+        return held is None
 
 
 class DeferredStorage(CudaStorage):

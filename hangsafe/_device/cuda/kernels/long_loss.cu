@@ -56,6 +56,7 @@ struct Powers {
 
 // A block does a row, and a thread has K packs in flight. With `out`, it also writes the row's gradient, for which the
 // first `kept` packs wait in shared memory. `grad_step` is 1 for a gradient per row, and 0 for a reduced loss.
+// `out` may be `logits`.
 template <class T, int V, int K>
 __global__ void __launch_bounds__(THREADS, 2)
     long_cross_entropy(Mark mark, const T* logits, const int64* target, const float* divisor, float* losses,

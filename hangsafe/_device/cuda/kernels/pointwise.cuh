@@ -13,6 +13,7 @@ constexpr int STORED = 0, ABSENT = -1;
 template <int ACROSS_, int PIXELS_, int STAGES_>
 struct Walk {
   static constexpr int ACROSS = ACROSS_, PIXELS = PIXELS_, STAGES = STAGES_, DOWN = THREADS / 32 / ACROSS;
+  static constexpr int UNROLL = PIXELS > 32 ? 2 : 1;  // kernels with small tiles have no registers to spare
   static_assert(STAGES >= 2);
   int64 pixels;
   int channels;
@@ -36,7 +37,7 @@ struct Walk {
     for (int tile = blockIdx.y, stage = 0, free = STAGES - 1; tile < tiles; tile += gridDim.y) {
       wait_for_groups_of_copies<STAGES - 2>();
       fetch(tile + (STAGES - 1) * gridDim.y, free);
-#pragma unroll 2
+#pragma unroll UNROLL
       for (int m = 0; m < PIXELS / 16 / DOWN; ++m) {
         int row = (m * DOWN + tier) * 16;
         body(top_of(tile) + row + lane / 4, stage * PIXELS + row);
