@@ -9,7 +9,9 @@ import pytest
 
 # Each new kernel takes a compile, so of these files only some tests are run.
 SOME = {
-    "cuda/test_generated.py": "layer or pairs or thread or marked or outlives or garbage or let_go or None-2051",
+    "cuda/test_generated.py": "layer or pairs or thread or marked or outlives or garbage",
+    "cuda/test_fused_networks.py": "unfolded",
+    "cuda/test_long_loss.py": "let_go or None-2051",
     "cuda/test_pointwise.py": "widths0 or optimizer",
 }
 
