@@ -1,5 +1,6 @@
 // Launching a kernel as a recorded wait, for the classes of hangsafe/_device/cuda. A step makes thousands of launches,
-// and in Python this was a sixth of its time. The driver's entry point comes as an address, so it builds without CUDA.
+// which in Python would take a sixth of its time. The driver's entry point comes as an address, so it builds without
+// CUDA.
 #include "bindings/recording.h"
 
 namespace hangsafe::bindings {
