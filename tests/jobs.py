@@ -50,7 +50,10 @@ class Job:
             **(env or {}),
         }
         wrapper = [] if watch is None else [*HANGSAFE, "run", *watch, "--"]
-        with open(self.folder / "stdout", "wb") as stdout, open(self.folder / "stderr", "wb") as stderr:
+        for name in ("stdout", "stderr"):
+            (self.folder / name).write_bytes(b"")
+        # Appended to, so that the job does not write over what one of its processes adds by the file's name.
+        with open(self.folder / "stdout", "ab") as stdout, open(self.folder / "stderr", "ab") as stderr:
             popen = {"stdin": subprocess.PIPE, "stdout": stdout, "stderr": stderr, "start_new_session": True, **popen}
             command = [*prefix, *wrapper, *(command or [sys.executable, str(self.script)])]
             self.process = subprocess.Popen(command, cwd=self.folder, env=env, **popen)
