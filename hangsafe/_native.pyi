@@ -65,6 +65,7 @@ class NodeData(TypedDict, total=False):
     idle: bool  # It waits for work, so its wait is never a stall.
     progress: int  # Any change is progress.
     activity: int  # The same, from outside evidence such as CPU use.
+    moved_ago: float  # In seconds. It is read when the node first appears.
     excuse: str  # "work", "sleep" or "terminal": a wait that leads here is slow, not stalled.
     guessed: bool  # It comes from a search, so neither its appearance nor a change of its targets is progress.
     expected_for: float  # Seconds left of an `expect_wait`.

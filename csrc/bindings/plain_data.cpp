@@ -182,7 +182,8 @@ graph::Waiting wait_from_python(py::handle dict) {
 graph::Node node_from_python(py::handle dict) {
   static const Key id("id"), targets("targets"), mode("mode"), provable("provable"), version("version"), wait("wait");
   static const Key idle("idle"), progress("progress"), activity("activity"), excuse("excuse");
-  static const Key expected_for("expected_for"), kind("kind"), state("state"), guessed("guessed");
+  static const Key expected_for("expected_for"), kind("kind"), state("state"), guessed("guessed"),
+      moved_ago("moved_ago");
   graph::Node node;
   if (!PyDict_Check(dict.ptr()) || !id.read(dict, node.id))
     throw py::type_error("a node must be a dict with an \"id\"");
@@ -194,6 +195,7 @@ graph::Node node_from_python(py::handle dict) {
   guessed.read(dict, node.guessed);
   progress.read(dict, node.progress);
   activity.read(dict, node.activity);
+  moved_ago.read(dict, node.moved_ago);
   excuse.read_name(dict, kExcuseNames, node.excuse);
   expected_for.read(dict, node.expected_for);
   if (const py::handle found = wait.find(dict)) node.wait = wait_from_python(found);

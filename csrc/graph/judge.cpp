@@ -154,6 +154,7 @@ NodeSet Judge::remember(const Graph& graph) {
     Memory& memory = found->second;
     if (added) {
       memory.first_seen = clock_;
+      memory.moved_at = clock_ - node.moved_ago;
     } else {
       unchanged[index] = memory.state == state && memory.observation + 1 == observations_;
       if (memory.counters != counters || (!node.thread && !node.guessed && memory.targets != targets))

@@ -8,7 +8,7 @@
 //
 // A node moves when its `progress` or `activity` changes, when it is not a thread and its targets change, or when it
 // first appears as a root blocker. The last two do not count for a node that is `guessed`. A thread's own targets do
-// not count, because it may be retrying a timeout.
+// not count, because it may be retrying a timeout. A new node may say when it last moved, in `moved_ago`.
 //
 // Not thread-safe. Each observation takes linear time.
 #pragma once

@@ -1,6 +1,7 @@
 // The wait graph's one kind of node. Threads, vars, ops, pools, locks, streams and ranks all look like this.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <optional>
 #include <vector>
@@ -43,6 +44,7 @@ struct Node {
   uint64_t version = 0;
   uint64_t progress = 0;
   uint64_t activity = 0;
+  double moved_ago = INFINITY;  // For a node that is new, whose counters have nothing to be compared with.
   std::optional<Waiting> wait;
   bool thread = false;
   bool worker = false;

@@ -92,6 +92,14 @@ def test_progress_is_judged_at_the_root_blocker():
     assert verdicts(lambda now: [waiter(1, 2 + int(now)), {"id": 2 + int(now)}], 30) == [(10, "slow")]
 
 
+def test_a_guess_that_appears_late_counts_from_when_it_last_moved():
+    def appearing(moved_ago):
+        return lambda now: [waiter(1, 2), *[{"id": 2, "guessed": True, "moved_ago": moved_ago}] * (now >= 7)]
+
+    assert verdicts(appearing(1), 30) == [(16, "stalled")]
+    assert verdicts(appearing(50), 30) == [(10, "stalled")]
+
+
 def test_excuses_expectations_and_idle_waits():
     assert verdicts(lambda now: [waiter(1, 2), {"id": 2, "excuse": "sleep"}], 30) == [(10, "slow")]
     assert verdicts(lambda now: [waiter(1, 2, expected_for=20 - now), {"id": 2}], 30) == [(20, "stalled")]

@@ -33,6 +33,7 @@ class Incident:
     cause: str
     lines: set
     words: str
+    at: float  # seconds after the first look
 
 
 @dataclass
@@ -85,12 +86,13 @@ def judged(request, tmp_path):
         assert saved["source"] == source, "the program has changed, so run this test with --record"
         edit(saved["looks"])
         incidents, is_killed, looks = {}, False, decode(list[Look], saved["looks"], "looks")
-        for judgement in judge_again(looks, stall_after, stall_after):
+        for look, judgement in zip(looks, judge_again(looks, stall_after, stall_after), strict=True):
             is_killed |= judgement.fatal is not None
             for finding in (each for each in judgement.findings if each["key"] not in incidents):
                 summary, cause = explain(Hang.found(finding, judgement.graph))
                 lines = {site.line for site in cause.sites}
-                incidents[finding["key"]] = Incident(finding["verdict"], cause.kind, lines, f"{summary} {cause.hint}")
+                words = f"{summary} {cause.hint}"
+                incidents[finding["key"]] = Incident(finding["verdict"], cause.kind, lines, words, look.clock)
         return Outcome(source, list(incidents.values()), is_killed, looks[-1].clock)
 
     return judge

@@ -231,3 +231,46 @@ def test_a_look_between_two_slices_of_a_wait_does_not_lose_its_excuse(judged):
         ThreadPoolExecutor(1).submit(asyncio.run, main()).result()
     """
     judged(source, edit=catch_event_loops_awake).assert_left_alone()
+
+
+EXCUSED = {"sleep": "time.sleep(5)", "select": "select.select([], [], [], 5)", "child": "os.system('sleep 5')"}
+ENDLESS = {"wait": "multiprocessing.Event().wait()", "poll": "while not items: time.sleep(0.05)"}
+
+
+def hide_reading(looks):
+    """The first trace of a loop imports modules, which is progress too."""
+    for thread in (thread for look in looks for process in look["processes"] for thread in process["threads"]):
+        thread.update(file_bytes=0, traffic=0)
+
+
+@pytest.mark.parametrize("endless", ENDLESS)
+@pytest.mark.parametrize("excused", EXCUSED)
+def test_excused_time_does_not_count_against_the_next_wait(judged, excused, endless):
+    source = f"""
+        import multiprocessing.synchronize, os, select, threading, time
+
+        def work(items):
+            {EXCUSED[excused]}
+            {ENDLESS[endless]}  # blamed
+
+        worker = threading.Thread(target=work, args=[[]])
+        worker.start()
+        worker.join()
+    """
+    assert judged(source, edit=hide_reading).assert_hung("stalled").at >= 5 + 2
+
+
+def test_a_tasks_sleep_does_not_count_against_its_next_wait(judged):
+    source = """
+        import asyncio, socket
+        import hangsafe as hs
+
+        async def main(near, far):
+            reader, _ = await asyncio.open_connection(sock=near)
+            with hs.work("request"):
+                await asyncio.sleep(5)
+                await reader.readline()  # blamed
+
+        asyncio.run(main(*socket.socketpair()))
+    """
+    assert judged(source).assert_hung("stalled").at >= 5 + 2

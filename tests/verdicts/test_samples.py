@@ -47,6 +47,17 @@ def test_the_time_in_a_sleep_does_not_count_against_the_next_wait():
     assert "stalled" not in verdicts((15, WAITING), first=Call("sleep", deadline=115))
 
 
+@pytest.mark.parametrize("by", ["SIGSTOP", "a debugger"])
+def test_the_time_in_a_stop_does_not_count_against_the_wait_that_goes_on(by):
+    assert "stalled" not in verdicts((3, Call("stopped", name=by)), (15, WAITING))
+
+
+@pytest.mark.parametrize(("at", "is_stalled"), [(3, True), (15, False)])
+def test_a_stop_is_timed_from_when_it_began(at, is_stalled):
+    stop = Call("stopped", name="SIGSTOP")
+    assert ("stalled" in verdicts((at, stop), first=Call("sleep", deadline=150))) == is_stalled
+
+
 def test_a_call_that_cannot_be_seen_is_never_stalled():
     assert verdicts(first=Call("unknown")) == ["slow"]
 

@@ -68,7 +68,7 @@ class ThreadEdges:
 
     def _in_recorded_wait(self, wait: WaitData) -> None:
         scene, node, thread = self._scene, self._node, self._thread
-        scene.count(node, thread.moved_at if thread.pause else 0.0)
+        scene.count(node, thread.moved_at if thread.pause else min(thread.resumed_at, wait["since_ns"] / 1e9))
         if thread.repeats and thread.pause:  # however it takes turns between pauses, they are one wait
             wait["since_ns"] = int(thread.quiet_since * 1e9)
         if not node.data["targets"]:

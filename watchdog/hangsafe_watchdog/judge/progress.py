@@ -54,9 +54,12 @@ class Thread:
         self.tries = int(sample.call.timed)  # different timed calls since it last did anything
         self.quiet_since = self._sampled_at = self._try_began = self._try_began_after = now
         self.moved_at = self.worked_at = 0.0
+        self.resumed_at = 0.0  # when it last went on from a sleep, or from a call that is not recorded
         self.has_rested = False  # it has not run between two samples
         self.is_python = False
         self._is_busy = False
+        self._is_held = self._is_held_in(sample.call)
+        self._is_outside = False  # the journal has shown it in no wait or pause since it last moved
         self._progress: int | None = None
         self._cpu = sample.cpu
         self._runnable = self._turn_moves = 0
@@ -145,7 +148,7 @@ class Thread:
         self.quiet_since = self.moved_at = now
         self.busy_since = self.busy_since if works else now
         self.worked_at = now if works else self.worked_at
-        self.tries = int(self.call.timed)
+        self.tries, self._is_outside = int(self.call.timed), False
 
     def read_journal(self, node: Node, turn: Turn | None, now: float) -> None:
         wait, recorded = node.wait, node.data.get("pause")
@@ -168,9 +171,16 @@ class Thread:
             self.pause, self._paused_at = Pause(began, until_ns / 1e9 if until_ns else None, again, bool(wait)), now
         elif wait or has_moved or now - self._paused_at > limits.RETRY_GRACE_S or not self.is_still:
             self.pause = None
-        if before and not self.is_still and (self.pause is None or (not self.pause.again and self.pause != before)):
-            self.moved_at = now  # the time in that pause was excused, and must not count against what comes after it
-            self.quiet_since = self.quiet_since if before.again and self.pause is None else now
+        if self._has_resumed(before) and not self.spins:
+            self.moved_at = self.resumed_at = now  # the time until now was excused, and must not count against it
+            self.quiet_since = self.quiet_since if before and before.again and self.pause is None else now
+        self._is_outside = not (wait or self.pause)
+
+    def _has_resumed(self, before: Pause | None) -> bool:
+        """Whether it has left a pause or an unrecorded call for something other than the next turn of a loop."""
+        if before is None:
+            return self._is_outside and (self.tries <= 1 if self.pause else bool(self.node and self.node.wait))
+        return self.pause != before and not (before.again and self.pause and self.pause.again)
 
     def read_spans(self, spans: list[Span], pulse_due: float | None, now: float) -> None:
         """The latest counts: a cell may start a server, and that takes a request."""
@@ -205,6 +215,9 @@ class Thread:
         self._runnable = self._runnable + 1 if is_runnable and sample.sleeps == before.sleeps else int(is_runnable)
         answered = not (self.has_rested or wait or self.pause) and self._was_answered(sample.call, now)
         self._note_call(sample.call, since, now)
+        if self._is_held != self._is_held_in(sample.call):  # a stop is timed apart from the waits on either side
+            self._is_held = not self._is_held
+            self.move(now)
         if sample.call.kind == "gpu":
             self.quiet_since, self.worked_at = min(self.quiet_since, sample.call.since), 0.0
         busy_since, self.busy_since = self.busy_since, now
@@ -237,6 +250,10 @@ class Thread:
         elif (share >= limits.OWN_SHARE or written > 0) and now - self._paused_at > seconds + limits.RETRY_GRACE_S:
             # What a loop of pauses does in between is for its traced turns to tell.
             self.moved_at, self.quiet_since = now, self.quiet_since if self.call.timed else now
+
+    def _is_held_in(self, call: Call) -> bool:
+        """Whether it is stopped, and not just for a stack dump."""
+        return call.kind == "stopped" and (call.name == "SIGSTOP" or self.has_rested)
 
     def _programs_cpu(self) -> float:
         """Since the last sample, and without what the agent has used to answer the watcher's questions."""

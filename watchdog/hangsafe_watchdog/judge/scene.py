@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
@@ -73,6 +74,7 @@ class Scene:
 
     def count(self, node: Node, moved_at: float) -> None:
         node.data["activity"] = max(node.data.get("activity", 0), int(moved_at * 1000))
+        node.data["moved_ago"] = min(node.data.get("moved_ago", math.inf), self.now - moved_at)
 
     def excuse(self, node: Node, why: str, excuse: str = "sleep") -> None:
         node.data["excuse"] = node.excuse or excuse
