@@ -174,6 +174,14 @@ py::object end_trace() {
   return tracing.events ? py::reinterpret_steal<py::object>(std::exchange(tracing.events, nullptr)) : py::none();
 }
 
+void note_finding(uint64_t digest) {
+  if (!tracing.events || PyThreadState_Get()->c_profilefunc != profile) return;
+  try {
+    if (PyFrameObject* frame = PyEval_GetFrame()) add_event("found", frame, py::int_(digest));
+  } catch (const std::exception&) {  // The program must not see the tracer fail.
+  }
+}
+
 Pause::Pause(double seconds) {
   if (!may_call_python() || !watched_state()) return;
   try {

@@ -141,6 +141,7 @@ class Loop:
             if what == "return" and caller in own:
                 name = f"what {code.co_name}() returns"
                 state[name] = hash((state.get(name), value))
+        state["what it finds on disk"] = hash(tuple(found for what, *_, found in events if what == "found"))
         return state
 
 
