@@ -13,7 +13,7 @@ constexpr size_t kMostBytes = 64 << 10;
 constexpr int kDeepest = 8;
 
 uint64_t digest_of_bytes(const void* bytes, size_t size) {
-  return std::hash<std::string_view>{}({static_cast<const char*>(bytes), size});
+  return mix(size, std::hash<std::string_view>{}({static_cast<const char*>(bytes), std::min(size, kMostBytes)}));
 }
 
 bool is_plain(PyObject* value) {
@@ -49,12 +49,14 @@ class Walk {
     if (const py::int_ id(reinterpret_cast<uintptr_t>(object)); wanted_.contains(id)) wanted_[id] = py::handle(object);
     if (PyExceptionInstance_Check(object) || PyCode_Check(object)) return;
     if (PyFunction_Check(object)) {
+      add(reinterpret_cast<uintptr_t>(PyFunction_GET_CODE(object)));  // A state machine's states may be functions.
       for (PyObject* part : {PyFunction_GET_CLOSURE(object), PyFunction_GET_DEFAULTS(object)}) {
         if (part) follow(part);
       }
       return;
     }
     add(digest_of_value(object));
+    add(reinterpret_cast<uintptr_t>(PyType_Check(object) ? object : reinterpret_cast<PyObject*>(type)));
     if (PyType_Check(object) || PyModule_Check(object)) return follow_attributes(object);
     if (type->tp_dictoffset || (type->tp_flags & Py_TPFLAGS_HEAPTYPE)) follow_attributes(object);
     if (!follow_items(object)) add_memory(object);
@@ -114,7 +116,7 @@ class Walk {
     if (!PyObject_CheckBuffer(object) || (hook && PyFunction_Check(hook))) return;
     Py_buffer view;
     if (PyObject_GetBuffer(object, &view, PyBUF_ANY_CONTIGUOUS) != 0) return PyErr_Clear();
-    add(digest_of_bytes(view.buf, std::min<size_t>(view.len, kMostBytes)));
+    add(digest_of_bytes(view.buf, view.len));
     PyBuffer_Release(&view);
   }
 
@@ -131,9 +133,7 @@ class Walk {
 uint64_t digest_of_value(PyObject* value) {
   if (!value || value == Py_None) return 0;
   if (PyFloat_CheckExact(value)) return std::bit_cast<uint64_t>(PyFloat_AS_DOUBLE(value));  // NaNs hash by address.
-  if (PyBytes_CheckExact(value)) {
-    return digest_of_bytes(PyBytes_AS_STRING(value), std::min<size_t>(PyBytes_GET_SIZE(value), kMostBytes));
-  }
+  if (PyBytes_CheckExact(value)) return digest_of_bytes(PyBytes_AS_STRING(value), PyBytes_GET_SIZE(value));
   if (is_plain(value)) return PyObject_Hash(value);
   if (PyList_Check(value) || PyTuple_Check(value)) return Py_SIZE(value);
   return PyDict_Check(value) ? PyDict_GET_SIZE(value) : PyAnySet_Check(value) ? PySet_GET_SIZE(value) : 0;
