@@ -58,6 +58,16 @@ def test_a_stop_is_timed_from_when_it_began(at, is_stalled):
     assert ("stalled" in verdicts((at, stop), first=Call("sleep", deadline=150))) == is_stalled
 
 
+def test_a_sleep_is_not_overdue_until_a_sample_shows_that():
+    """Under a long --stall-after there are many looks to a sample."""
+    calls = {1: WAITING, 2: Call("sleep", deadline=120.5)}
+    threads = tuple(ThreadSample(tid, "job", call, 0.0, 0, 0, ends=()) for tid, call in calls.items())
+    processes = (ProcessSample(1, 0, "job", threads, is_python=True),)
+    looks = [Look(int(now * 1e9), now, now - now % 4, (1,), processes) for now in range(100, 125)]
+    found = [[each["verdict"] for each in judged.findings] for judged in judge_again(looks, STALL_AFTER, STALL_AFTER)]
+    assert found[-4:] == [["slow"], ["slow"], ["slow"], ["stalled"]]
+
+
 def test_a_call_that_cannot_be_seen_is_never_stalled():
     assert verdicts(first=Call("unknown")) == ["slow"]
 

@@ -122,7 +122,8 @@ class Thread:
     def ends_soon(self, now: float) -> bool:
         wait = self.node and self.node.wait
         began = self.pause.began if self.pause else wait["since_ns"] / 1e9 if wait else self._try_began
-        return self.deadline is not None and self.process.job.is_near(began, self.deadline, now)
+        seen_at = now if wait or (self.node and self.pause) else self._sampled_at  # it may have gone on since
+        return self.deadline is not None and self.process.job.is_near(began, self.deadline, seen_at)
 
     def is_pending(self, now: float) -> bool:
         is_out = self.is_service or self.state in ("housekeeper", "worker")
