@@ -132,3 +132,31 @@ def test_idle_engine_workers_are_not_who_an_op_waits_for(tmp_path):
     with Job(tmp_path, source, watch=["--stall-after=1"]) as job:
         report = job.wait_for_report("stalled")
     assert report["cause"]["kind"] == "never-signalled", report["summary"]
+
+
+def test_threads_are_searched_again_sooner_once_there_is_a_new_wait(tmp_path):
+    source = """
+        import threading
+        import hangsafe as hs
+        from hangsafe._record.agent import enders
+
+        def hold(things):
+            over.wait()
+
+        def search_after(seconds):
+            enders._reached_at -= seconds
+            enders._search_threads(), enders._search_threads()  # one may run out of time
+            print(len(enders.threads_reaching(id(things[0]))) if things else "")
+
+        hs.watch()
+        things, over = [], threading.Event()
+        threading.Thread(target=hold, args=[things]).start()
+        search_after(5000)
+        things.append(threading.Event())
+        search_after(600)
+        enders.awaited(things[0], "event", str)
+        search_after(0)
+        over.set()
+    """
+    before, after = map(int, run(tmp_path, source, env={"HANGSAFE_STALL_AFTER": "1000"}).stdout.split())
+    assert before == 0 < after
