@@ -2,7 +2,6 @@
 
 #include "agent/blocking.h"
 #include "agent/holders.h"
-#include "agent/state.h"
 #include "agent/turns.h"
 
 namespace hangsafe::agent {
@@ -336,30 +335,7 @@ PyCFunction pause_function(size_t wanted, int flags, std::index_sequence<index..
   throw std::runtime_error("unexpected signature");
 }
 
-// Looks at files
-
-FastKeywordsMethod real_listdir, real_stat, real_lstat, real_fstat;
-
-// Only sizes count: how many files a folder has, and how long a file is. Times also change with the job's own logs.
-template <FastKeywordsMethod& real>
-PyObject* look_at_files(PyObject* module, PyObject* const* arguments, Py_ssize_t count, PyObject* names) {
-  constexpr Py_ssize_t kStSize = 6;
-  PyObject* found = real(module, arguments, count, names);
-  if (found) note_finding(digest_of_value(PyTuple_Check(found) ? PyTuple_GET_ITEM(found, kStSize) : found));
-  return found;
-}
-
 }  // namespace
-
-void take_over_files(py::handle posix) {
-  constexpr int kFlags = METH_FASTCALL | METH_KEYWORDS;
-  Changes changes;
-  changes.add(posix, "listdir", kFlags, &look_at_files<real_listdir>, real_listdir);
-  changes.add(posix, "stat", kFlags, &look_at_files<real_stat>, real_stat);
-  changes.add(posix, "lstat", kFlags, &look_at_files<real_lstat>, real_lstat);
-  changes.add(posix, "fstat", kFlags, &look_at_files<real_fstat>, real_fstat);
-  changes.apply();
-}
 
 void take_over_sleep(py::handle time) {
   if (!entry_of(time, "sleep")) return;  // gevent or a mock has replaced it.

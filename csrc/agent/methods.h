@@ -12,7 +12,6 @@ void take_over_locks(pybind11::handle lock_type, pybind11::handle rlock_type);
 void take_over_simple_queue(pybind11::handle type);
 void take_over_semaphores(pybind11::handle type);
 void take_over_sleep(pybind11::handle time);
-void take_over_files(pybind11::handle posix);
 
 // For a function that waits on descriptors, and returns something true if any was ready.
 void take_over_pause(pybind11::handle owner, const char* name);

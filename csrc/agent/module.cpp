@@ -22,7 +22,6 @@ void bind_agent(py::module_& parent) {
     agent::start_describing(std::move(describe), std::move(survey), slice_seconds);
   });
   module.def("take_over_sleep", agent::take_over_sleep);
-  module.def("take_over_files", agent::take_over_files);
   module.def("take_over_pause", agent::take_over_pause);
   // `call()` returns whether what it waited for has come.
   module.def("pause_during", [](double seconds, const py::function& call) {

@@ -11,6 +11,7 @@ constexpr size_t kMostObjects = 20'000;
 constexpr size_t kMostItems = 128;  // Of one container.
 constexpr size_t kMostBytes = 64 << 10;
 constexpr int kDeepest = 8;
+constexpr Py_ssize_t kStSize = 6;  // Its place in what `os.stat` returns.
 
 uint64_t digest_of_bytes(const void* bytes, size_t size) {
   return mix(size, std::hash<std::string_view>{}({static_cast<const char*>(bytes), std::min(size, kMostBytes)}));
@@ -49,14 +50,16 @@ class Walk {
     if (const py::int_ id(reinterpret_cast<uintptr_t>(object)); wanted_.contains(id)) wanted_[id] = py::handle(object);
     if (PyExceptionInstance_Check(object) || PyCode_Check(object)) return;
     if (PyFunction_Check(object)) {
-      add(reinterpret_cast<uintptr_t>(PyFunction_GET_CODE(object)));  // A state machine's states may be functions.
+      add(digest_of_value(reinterpret_cast<PyFunctionObject*>(object)->func_qualname));
       for (PyObject* part : {PyFunction_GET_CLOSURE(object), PyFunction_GET_DEFAULTS(object)}) {
         if (part) follow(part);
       }
       return;
     }
     add(digest_of_value(object));
-    add(reinterpret_cast<uintptr_t>(PyType_Check(object) ? object : reinterpret_cast<PyObject*>(type)));
+    // A state machine's states may be functions or classes. They count by name, since a turn may define them again.
+    add(std::hash<std::string_view>{}(
+        (PyType_Check(object) ? reinterpret_cast<PyTypeObject*>(object) : type)->tp_name));
     if (PyType_Check(object) || PyModule_Check(object)) return follow_attributes(object);
     if (type->tp_dictoffset || (type->tp_flags & Py_TPFLAGS_HEAPTYPE)) follow_attributes(object);
     if (!follow_items(object)) add_memory(object);
@@ -135,6 +138,8 @@ uint64_t digest_of_value(PyObject* value) {
   if (PyFloat_CheckExact(value)) return std::bit_cast<uint64_t>(PyFloat_AS_DOUBLE(value));  // NaNs hash by address.
   if (PyBytes_CheckExact(value)) return digest_of_bytes(PyBytes_AS_STRING(value), PyBytes_GET_SIZE(value));
   if (is_plain(value)) return PyObject_Hash(value);
+  if (PyTuple_Check(value) && Py_SIZE(value) > kStSize && std::string_view(Py_TYPE(value)->tp_name) == "os.stat_result")
+    return digest_of_value(PyTuple_GET_ITEM(value, kStSize));
   if (PyList_Check(value) || PyTuple_Check(value)) return Py_SIZE(value);
   return PyDict_Check(value) ? PyDict_GET_SIZE(value) : PyAnySet_Check(value) ? PySet_GET_SIZE(value) : 0;
 }

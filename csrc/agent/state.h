@@ -11,7 +11,7 @@ namespace hangsafe::agent {
 
 namespace py = pybind11;
 
-// Of a number or a string, of a container's length, and 0 for anything else.
+// Of a number or a string, of a container's length or a file's, and 0 for anything else.
 uint64_t digest_of_value(PyObject* value);
 
 // A digest for each of `roots`, or None if there is too much state or some that cannot be read. Only attributes with

@@ -63,11 +63,49 @@ void add_event(const char* what, PyFrameObject* frame, const py::object& detail)
       .append(py::make_tuple(what, code, tracing.depth, PyFrame_GetLineNumber(frame), position.offset, detail));
 }
 
+// A profiler is not told what a builtin returns, so the next call of one is sent through `call_and_note`. Its entry in
+// the method table stays as it is, since its hash comes from that, and `os` keeps its functions in sets.
+PyCFunctionObject* diverted = nullptr;
+vectorcallfunc real_call = nullptr;
+
+void end_diversion() {
+  if (diverted) diverted->vectorcall = real_call;
+  Py_CLEAR(diverted);
+}
+
+PyObject* call_and_note(PyObject* builtin, PyObject* const* arguments, size_t count, PyObject* names) {
+  end_diversion();
+  PyObject* result = PyObject_Vectorcall(builtin, arguments, count, names);
+  try {
+    if (PyFrameObject* frame = result && tracing.events ? PyEval_GetFrame() : nullptr) {
+      const char* name = reinterpret_cast<PyCFunctionObject*>(builtin)->m_ml->ml_name;
+      add_event("result", frame, py::make_tuple(name, digest_of_value(result)));
+    }
+  } catch (const std::exception&) {  // The program must not see the tracer fail.
+  }
+  return result;
+}
+
+// `len` and the functions of `os`. Others, such as `round`, often work on the time for a message.
+void divert_if_telling(PyObject* function) {
+  if (!PyCFunction_Check(function)) return;
+  auto* builtin = reinterpret_cast<PyCFunctionObject*>(function);
+  const auto is_of = [&](const char* name) { return PyUnicode_CompareWithASCIIString(builtin->m_module, name) == 0; };
+  if (!builtin->vectorcall || !builtin->m_module || !PyUnicode_Check(builtin->m_module)) return;
+  if (!is_of("posix") && !(is_of("builtins") && std::string_view(builtin->m_ml->ml_name) == "len")) return;
+  end_diversion();
+  diverted = reinterpret_cast<PyCFunctionObject*>(Py_NewRef(function));
+  real_call = std::exchange(builtin->vectorcall, call_and_note);
+}
+
 int profile(PyObject*, PyFrameObject* frame, int what, PyObject* argument) {
   try {
     if (tracing.events && PyList_GET_SIZE(tracing.events) < kMostEvents) {
       if (what == PyTrace_LINE) add_event("line", frame, py::none());
-      if (what == PyTrace_C_CALL) add_event("native", frame, describe_builtin(argument));
+      if (what == PyTrace_C_CALL) {
+        add_event("native", frame, describe_builtin(argument));
+        divert_if_telling(argument);
+      }
       if (what == PyTrace_CALL) {
         ++tracing.depth;
         const auto first = reinterpret_cast<uintptr_t>(first_variable(raw_frame(frame)));
@@ -172,14 +210,6 @@ py::object end_trace() {
   stop_hooks();
   tracing.begun = false;
   return tracing.events ? py::reinterpret_steal<py::object>(std::exchange(tracing.events, nullptr)) : py::none();
-}
-
-void note_finding(uint64_t digest) {
-  if (!tracing.events || PyThreadState_Get()->c_profilefunc != profile) return;
-  try {
-    if (PyFrameObject* frame = PyEval_GetFrame()) add_event("found", frame, py::int_(digest));
-  } catch (const std::exception&) {  // The program must not see the tracer fail.
-  }
 }
 
 Pause::Pause(double seconds) {

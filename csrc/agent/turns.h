@@ -31,9 +31,6 @@ void trace_spin();
 // The events since then, each (what, code, depth, line, offset, detail), or None if there were too many.
 py::object end_trace();
 
-// A tracer does not see what a builtin returns, so one that looks at files says so, as a digest.
-void note_finding(uint64_t digest);
-
 class Pause {
  public:
   // `seconds` is 0 if it is not known. Check `raised` at once: a signal handler may have run.

@@ -35,20 +35,32 @@ def news(folder, setup, look, change):
     return [line.strip() for line in job.stdout.splitlines()[1:]]
 
 
+SHARD = "os.mkdir('shards'); shard = os.open('shards/0', os.O_CREAT | os.O_WRONLY)"
+GROW = "os.write(shard, b'data'), open('shards/1', 'w').close()"
+
+
 @pytest.mark.parametrize(
-    "look",
+    ("look", "function"),
     [
-        "len(listdir('shards'))",
-        "os.stat('shards/0').st_size",
-        "os.lstat('shards/0').st_size",
-        "os.fstat(shard).st_size",
-        "pathlib.Path('shards/0').stat().st_size",
+        ("set(os.listdir('shards'))", "listdir"),
+        ("len(list(os.scandir('shards')))", "len"),
+        ("os.stat('shards/0').st_size", "stat"),
+        ("os.fstat(shard).st_size", "fstat"),
+        ("pathlib.Path('shards/0').stat().st_size", "stat"),
     ],
 )
-def test_files_that_appear_or_grow(tmp_path, look):
-    setup = "from os import listdir; os.mkdir('shards'); shard = os.open('shards/0', os.O_CREAT | os.O_WRONLY)"
-    change = "os.write(shard, b'data'), open('shards/1', 'w').close()"
-    assert news(tmp_path, setup, look, change) == ["same", "moved what it finds on disk changes", "same"]
+def test_files_that_appear_or_grow(tmp_path, look, function):
+    assert news(tmp_path, SHARD, look, GROW) == ["same", f"moved what {function}() returns changes", "same"]
+
+
+@pytest.mark.parametrize("look", ["os.path.exists('shards/0')", "pathlib.Path('shards/0').is_file()"])
+def test_a_file_that_grows_is_no_news_to_a_loop_that_only_asks_if_it_is_there(tmp_path, look):
+    assert news(tmp_path, SHARD, look, GROW) == ["same"] * 3
+
+
+def test_a_traced_builtin_is_still_found_in_its_sets(tmp_path):
+    look = "os.stat('.'); assert os.stat in os.supports_follow_symlinks and os.listdir in os.supports_fd"
+    assert news(tmp_path, "", look, "") == ["same"] * 3
 
 
 @pytest.mark.parametrize(
@@ -61,7 +73,7 @@ def test_a_variable_that_takes_another_value(tmp_path, before, after):
     assert news(tmp_path, setup, "phase", f"phase = {after}") == ["same", "moved phase changes", "same"]
 
 
-@pytest.mark.parametrize("value", ["lambda: None", "Idle()", "pathlib.Path('.').stat"])
+@pytest.mark.parametrize("value", ["eval('lambda: None')", "type('Idle', (), {})()", "pathlib.Path('.').stat"])
 def test_an_equal_value_that_is_made_again_is_no_change(tmp_path, value):
-    setup = f"Idle = type('Idle', (), {{}}); make = lambda: {value}; kept = phase = make()"
+    setup = f"make = lambda: {value}; kept = phase = make()"
     assert news(tmp_path, setup, "phase", "phase = make()") == ["same"] * 3

@@ -58,6 +58,11 @@ def test_a_stop_is_timed_from_when_it_began(at, is_stalled):
     assert ("stalled" in verdicts((at, stop), first=Call("sleep", deadline=150))) == is_stalled
 
 
+def test_short_stops_do_not_hide_a_stall():
+    stop = Call("stopped", name="SIGSTOP")
+    assert verdicts(*((at, stop if at % 2 else WAITING) for at in range(1, 20))) == ["stalled"]
+
+
 def test_a_sleep_is_not_overdue_until_a_sample_shows_that():
     """Under a long --stall-after there are many looks to a sample."""
     calls = {1: WAITING, 2: Call("sleep", deadline=120.5)}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import _thread
 import os
-import posix
 import sys
 import time
 
@@ -111,7 +110,6 @@ def start() -> bool:
     callbacks = unseen(waits.describe), unseen(turns.as_agent, enders.survey), unseen(turns.end_turn)
     native.start(*callbacks, waits.slice_seconds(), _native.site, [PACKAGE, STANDARD_LIBRARY])
     native.take_over_sleep(time)
-    native.take_over_files(posix)
     native.take_over_locks(_thread.LockType, _thread.RLock)
     parties.enter("MainThread" if native.is_main_thread() else f"thread-{_thread.get_native_id()}")
     parties.announce_process()

@@ -138,10 +138,10 @@ class Loop:
             return None
         state = dict(zip(roots, digests, strict=True))
         for (what, code, _, _, _, value), (_, caller, *_) in pairwise(events):
-            if what == "return" and caller in own:
-                name = f"what {code.co_name}() returns"
+            if (what == "return" and caller in own) or (what == "result" and code in own):
+                function, value = value if what == "result" else (code.co_name, value)
+                name = f"what {function}() returns"
                 state[name] = hash((state.get(name), value))
-        state["what it finds on disk"] = hash(tuple(found for what, *_, found in events if what == "found"))
         return state
 
 

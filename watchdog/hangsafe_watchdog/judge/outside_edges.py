@@ -143,10 +143,8 @@ class ThreadEdges:
             self._blocked()
 
     def _describe(self) -> None:
-        node, process = self._node, self._process
-        if not process.sample.is_python:
-            node.data["name"] = process.sample.name
-        elif self._stack:
+        node = self._node
+        if self._process.sample.is_python and self._stack:
             node.data["name"] = self._stack.name if node.name == f"thread {self._thread.tid}" else node.name
             node.seen_at = self._stack.site if self._thread.has_rested or self._thread.repeats else None
 

@@ -58,7 +58,8 @@ class Thread:
         self.has_rested = False  # it has not run between two samples
         self.is_python = False
         self._is_busy = False
-        self._is_held = self._is_held_in(sample.call)
+        self._is_held = sample.call.kind == "stopped"  # and not just for a moment, as by a stack dump or cpulimit
+        self._stopped_at = -math.inf if self._is_held else math.inf
         self._is_outside = False  # the journal has shown it in no wait or pause since it last moved
         self._progress: int | None = None
         self._cpu = sample.cpu
@@ -214,11 +215,10 @@ class Thread:
         in_one_wait = bool(wait and not self.pause and wait["since_ns"] / 1e9 <= since)  # where it may spin
         is_runnable = sample.call.kind == "running"
         self._runnable = self._runnable + 1 if is_runnable and sample.sleeps == before.sleeps else int(is_runnable)
-        answered = not (self.has_rested or wait or self.pause) and self._was_answered(sample.call, now)
+        was_stopped = before.call.kind == "stopped"
+        answered = not (self.has_rested or wait or self.pause or was_stopped) and self._was_answered(sample.call, now)
+        self._note_stop(sample.call, now)
         self._note_call(sample.call, since, now)
-        if self._is_held != self._is_held_in(sample.call):  # a stop is timed apart from the waits on either side
-            self._is_held = not self._is_held
-            self.move(now)
         if sample.call.kind == "gpu":
             self.quiet_since, self.worked_at = min(self.quiet_since, sample.call.since), 0.0
         busy_since, self.busy_since = self.busy_since, now
@@ -252,9 +252,12 @@ class Thread:
             # What a loop of pauses does in between is for its traced turns to tell.
             self.moved_at, self.quiet_since = now, self.quiet_since if self.call.timed else now
 
-    def _is_held_in(self, call: Call) -> bool:
-        """Whether it is stopped, and not just for a stack dump."""
-        return call.kind == "stopped" and (call.name == "SIGSTOP" or self.has_rested)
+    def _note_stop(self, call: Call, now: float) -> None:
+        """A long one is timed apart from the waits on either side of it."""
+        self._stopped_at = min(self._stopped_at, now) if call.kind == "stopped" else math.inf
+        if self._is_held != (now - self._stopped_at >= self.process.job.quiet_after):
+            self._is_held = not self._is_held
+            self.move(now)
 
     def _programs_cpu(self) -> float:
         """Since the last sample, and without what the agent has used to answer the watcher's questions."""
@@ -275,7 +278,7 @@ class Thread:
     def _was_answered(self, call: Call, now: float) -> bool:
         """Whether a wait ended before its time. Nothing else shows a message on a Unix socket, or a lock hand-over."""
         last, stall_after = self.call, self.process.job.stall_after
-        if last.kind in ("running", "unknown", "sleep", "stopped", "gpu") or call.kind == "stopped":
+        if last.kind in ("running", "unknown", "sleep", "gpu") or call.kind == "stopped":
             return False
         read_by = self.process.job.now  # reading hundreds of threads takes a while
         if last.timeout is not None and read_by >= self._try_began_after + last.timeout:
@@ -295,6 +298,8 @@ class Thread:
     def _note_call(self, call: Call, since: float, now: float) -> None:
         last = self.call
         if call.kind == "running" and self._runnable < limits.STARVED_SAMPLES and last.kind != "gpu":
+            return
+        if call.kind == "stopped" and call.name == "SIGSTOP" and not self._is_held:
             return
         self.call = call
         # A stack dump interrupts a relative sleep, and the kernel then resumes it.

@@ -61,7 +61,8 @@ class Scene:
         """The journal's if there is one. By default that of the main thread."""
         tid = tid or pid
         if (pid, tid) not in self._threads:
-            name = "MainThread" if tid == pid else f"thread {tid}"
+            name, process = "MainThread" if tid == pid else f"thread {tid}", self.job.processes.get(pid)
+            name = process.sample.name if process and not process.sample.is_python else name
             self._threads[pid, tid] = self.new_node(pid, "thread", name, pid, tid)
             self._threads[pid, tid].data["tid"] = tid
         return self._threads[pid, tid]
