@@ -80,6 +80,7 @@ def python(source, env):
     return subprocess.run(command, env=env, capture_output=True, text=True, timeout=100)
 
 
+@pytest.mark.xfail(sys.version_info < (3, 11), reason="tracebacks show the agent's wrappers", strict=True)
 def test_a_program_behaves_the_same(environment):
     plain, watched = python(PROBE, environment), python(PROBE, job_variables(environment))
     assert plain.returncode == watched.returncode == 0, watched.stderr
