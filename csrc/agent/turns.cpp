@@ -76,8 +76,10 @@ void end_diversion() {
 PyObject* call_and_note(PyObject* builtin, PyObject* const* arguments, size_t count, PyObject* names) {
   end_diversion();
   PyObject* result = PyObject_Vectorcall(builtin, arguments, count, names);
+  // If it was a pause, as `sched_yield` is, a new turn has begun, which is no place for its result.
+  const bool is_in_turn = tracing.events && PyList_GET_SIZE(tracing.events) > 0;
   try {
-    if (PyFrameObject* frame = result && tracing.events ? PyEval_GetFrame() : nullptr) {
+    if (PyFrameObject* frame = result && is_in_turn ? PyEval_GetFrame() : nullptr) {
       const char* name = reinterpret_cast<PyCFunctionObject*>(builtin)->m_ml->ml_name;
       add_event("result", frame, py::make_tuple(name, digest_of_value(result)));
     }

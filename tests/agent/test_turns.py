@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.jobs import run
+from tests.jobs import Job, run
 
 
 def news(folder, setup, look, change):
@@ -77,3 +77,14 @@ def test_a_variable_that_takes_another_value(tmp_path, before, after):
 def test_an_equal_value_that_is_made_again_is_no_change(tmp_path, value):
     setup = f"make = lambda: {value}; kept = phase = make()"
     assert news(tmp_path, setup, "phase", "phase = make()") == ["same"] * 3
+
+
+def test_a_loop_that_pauses_in_a_function_of_os_is_still(tmp_path):
+    source = """
+        import os
+        ready = []
+        while not ready:
+            os.sched_yield()
+    """
+    with Job(tmp_path, source, watch=["--stall-after=1"]) as job:
+        assert job.wait_for_report("stalled")["cause"]["kind"] == "poll-loop"
