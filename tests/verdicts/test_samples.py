@@ -58,6 +58,10 @@ def test_a_stop_is_timed_from_when_it_began(at, is_stalled):
     assert ("stalled" in verdicts((at, stop), first=Call("sleep", deadline=150))) == is_stalled
 
 
+def test_a_thread_on_its_way_back_from_a_stack_dump_has_had_no_answer():
+    assert verdicts((14, Call("stopped")), (14.5, RUNNABLE), (15, WAITING)) == ["stalled"]
+
+
 def test_short_stops_do_not_hide_a_stall():
     stop = Call("stopped", name="SIGSTOP")
     assert verdicts(*((at, stop if at % 2 else WAITING) for at in range(1, 20))) == ["stalled"]

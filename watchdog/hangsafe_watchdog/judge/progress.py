@@ -278,7 +278,7 @@ class Thread:
     def _was_answered(self, call: Call, now: float) -> bool:
         """Whether a wait ended before its time. Nothing else shows a message on a Unix socket, or a lock hand-over."""
         last, stall_after = self.call, self.process.job.stall_after
-        if last.kind in ("running", "unknown", "sleep", "gpu") or call.kind == "stopped":
+        if last.kind in ("running", "unknown", "sleep", "stopped", "gpu") or call.kind == "stopped":
             return False
         read_by = self.process.job.now  # reading hundreds of threads takes a while
         if last.timeout is not None and read_by >= self._try_began_after + last.timeout:
