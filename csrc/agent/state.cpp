@@ -58,8 +58,8 @@ class Walk {
     }
     add(digest_of_value(object));
     // A state machine's states may be functions or classes. They count by name, since a turn may define them again.
-    add(std::hash<std::string_view>{}(
-        (PyType_Check(object) ? reinterpret_cast<PyTypeObject*>(object) : type)->tp_name));
+    const char* name = (PyType_Check(object) ? reinterpret_cast<PyTypeObject*>(object) : type)->tp_name;
+    add(digest_of_bytes(name, std::strlen(name)));
     if (PyType_Check(object) || PyModule_Check(object)) return follow_attributes(object);
     if (type->tp_dictoffset || (type->tp_flags & Py_TPFLAGS_HEAPTYPE)) follow_attributes(object);
     if (!follow_items(object)) add_memory(object);

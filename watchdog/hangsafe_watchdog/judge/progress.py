@@ -58,8 +58,7 @@ class Thread:
         self.has_rested = False  # it has not run between two samples
         self.is_python = False
         self._is_busy = False
-        self._is_held = sample.call.kind == "stopped"  # and not just for a moment, as by a stack dump or cpulimit
-        self._stopped_at = -math.inf if self._is_held else math.inf
+        self._stopped_at = -math.inf if sample.call.kind == "stopped" else math.inf
         self._is_outside = False  # the journal has shown it in no wait or pause since it last moved
         self._progress: int | None = None
         self._cpu = sample.cpu
@@ -217,7 +216,7 @@ class Thread:
         self._runnable = self._runnable + 1 if is_runnable and sample.sleeps == before.sleeps else int(is_runnable)
         was_stopped = before.call.kind == "stopped"
         answered = not (self.has_rested or wait or self.pause or was_stopped) and self._was_answered(sample.call, now)
-        self._note_stop(sample.call, now)
+        self._note_stop(sample.call, since, now)
         self._note_call(sample.call, since, now)
         if sample.call.kind == "gpu":
             self.quiet_since, self.worked_at = min(self.quiet_since, sample.call.since), 0.0
@@ -252,11 +251,15 @@ class Thread:
             # What a loop of pauses does in between is for its traced turns to tell.
             self.moved_at, self.quiet_since = now, self.quiet_since if self.call.timed else now
 
-    def _note_stop(self, call: Call, now: float) -> None:
+    def _is_held(self, at: float) -> bool:
+        """Whether it is stopped, and not just for a moment, as by a stack dump or cpulimit."""
+        return at - self._stopped_at >= self.process.job.quiet_after
+
+    def _note_stop(self, call: Call, since: float, now: float) -> None:
         """A long one is timed apart from the waits on either side of it."""
+        was_held = self._is_held(since)
         self._stopped_at = min(self._stopped_at, now) if call.kind == "stopped" else math.inf
-        if self._is_held != (now - self._stopped_at >= self.process.job.quiet_after):
-            self._is_held = not self._is_held
+        if was_held != self._is_held(now):
             self.move(now)
 
     def _programs_cpu(self) -> float:
@@ -299,7 +302,7 @@ class Thread:
         last = self.call
         if call.kind == "running" and self._runnable < limits.STARVED_SAMPLES and last.kind != "gpu":
             return
-        if call.kind == "stopped" and call.name == "SIGSTOP" and not self._is_held:
+        if call.kind == "stopped" and call.name == "SIGSTOP" and not self._is_held(now):
             return
         self.call = call
         # A stack dump interrupts a relative sleep, and the kernel then resumes it.
